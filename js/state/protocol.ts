@@ -1,0 +1,152 @@
+/** Decodes the frames that `scalewidget/views/protocol.py` writes, which also gives the layout. */
+import { unzlibSync } from "fflate";
+
+export type Metric = "mean_abs" | "rms" | "std" | "abs_mean" | "abs_max" | "abs_min" | "numel";
+export type View = "scales" | "graph" | "training";
+export type Direction = "fwd" | "bwd";
+export type Kind = "input" | "parameter" | "activation";
+export type Scope = "model" | "layers";
+export type Shape = readonly number[];
+
+/** A snapshot or an increment. Numbers rise by one with each update of either sort. */
+export interface Update {
+  seq: number;
+  frames: (DataView | Uint8Array)[];
+}
+
+/** The synced traits of the Python widget. */
+export interface Traits {
+  _snapshot: Update;
+  _increment: Update;
+  selected: string | null;
+  expanded: string[];
+  metric: Metric;
+  view: View;
+}
+
+export const LOSS_MODULE = "(loss)";
+export const MARK_NAN = 1;
+export const MARK_INF = 2;
+
+export interface Finding {
+  kind: string;
+  severity: "error" | "warning" | "note";
+  message: string;
+  step: number | null;
+  id: string | null;
+  module: string | null;
+  op: string | null;
+  direction: Direction | null;
+  rank: number | null;
+}
+
+export interface StatusFrame {
+  type: "status";
+  model: {
+    name: string;
+    parameters: number;
+    trainable: number;
+    dtypes: string[];
+    devices: string[];
+  };
+  state: "tracking" | "detached" | "replaced" | "failed" | "stored" | "following";
+  overhead: number | null;
+  interval: number | null;
+  step: number | null;
+  traceSteps: number[];
+  notices: string[];
+  findings: Finding[];
+}
+
+export interface StructureFrame {
+  type: "structure";
+  key: string;
+  nodes: [
+    id: string,
+    module: string,
+    op: string,
+    kind: Kind,
+    dtype: string,
+    producers: number[],
+    requiresGrad: boolean,
+    view: boolean,
+    label: string,
+    source: number | null,
+  ][];
+  sources: [file: string, line: number, code: string][];
+  modules: [path: string, className: string][];
+  outputs: [path: string, node: number][];
+  roots: number[];
+  graphNodes: [label: string, kind: "function" | "leaf" | "output", row: number | null][];
+  graphEdges: [source: number, target: number][];
+}
+
+export type Saved = [name: string, text: string, bytes: number];
+
+export interface TraceFrame {
+  type: "trace";
+  structure: string;
+  step: number;
+  origin: "probe" | "step" | "replay";
+  lossScale: number;
+  notices: string[];
+  shapes: Shape[];
+  notes: [node: number, note: string][];
+  edgeShapes: (Shape | null)[];
+  saved: [graphNode: number, saved: Saved[]][];
+  /** For each node, a row of `stats`, or -1. */
+  fwd: Int32Array;
+  bwd: Int32Array;
+  stats: Float64Array;
+  binEnds: Int32Array;
+  bins: Float64Array;
+}
+
+/** Replaces a table's rows from step `since` on. Cells are row-major. */
+export interface SeriesFrame {
+  type: "series";
+  metric: string;
+  scope: Scope;
+  names: string[] | null;
+  since: number;
+  first: Float64Array;
+  last: Float64Array;
+  marks: Uint8Array;
+  low: Float32Array | Float64Array;
+  /** Left out when it equals `low`. */
+  high?: Float32Array | Float64Array;
+}
+
+export interface HistogramFrame {
+  type: "histogram";
+  name: string;
+  step: number;
+  keptSteps: number[];
+  edges: Float64Array;
+  counts: Float64Array;
+}
+
+export type Frame = StatusFrame | StructureFrame | TraceFrame | SeriesFrame | HistogramFrame;
+
+const ARRAYS = {
+  uint8: Uint8Array,
+  int32: Int32Array,
+  float32: Float32Array,
+  float64: Float64Array,
+};
+
+export function decode(frame: DataView | Uint8Array): Frame {
+  const rest = new Uint8Array(frame.buffer, frame.byteOffset + 1, frame.byteLength - 1);
+  const compressed = new Uint8Array(frame.buffer, frame.byteOffset, 1)[0] === 1;
+  const body = compressed ? unzlibSync(rest) : rest;
+  const end = 4 + new DataView(body.buffer, body.byteOffset).getUint32(0, true);
+  const header = JSON.parse(new TextDecoder().decode(body.subarray(4, end)));
+  const buffer = body.slice(end).buffer; // a copy, so that the arrays are aligned
+  let offset = 0;
+  for (const [name, dtype, length] of header.arrays as [string, keyof typeof ARRAYS, number][]) {
+    const array = new ARRAYS[dtype](buffer, offset, length);
+    header[name] = array;
+    offset += Math.ceil(array.byteLength / 8) * 8;
+  }
+  return header;
+}

@@ -1,0 +1,66 @@
+/** A run as the browser holds it: an immutable value that frames advance. */
+import type { Frame, HistogramFrame, StatusFrame } from "./protocol";
+import { type Table, updateTable } from "./table";
+import { readStructure, readTrace, type Structure, type Trace } from "./trace";
+
+export interface Run {
+  status: StatusFrame | null;
+  structures: ReadonlyMap<string, Structure>;
+  /** In step order. */
+  traces: readonly Trace[];
+  /** By metric. `model` tables have the one column ""; `layers` has parameters and modules. */
+  model: ReadonlyMap<string, Table>;
+  layers: ReadonlyMap<string, Table>;
+  /** Histograms that the user logged, by name, in step order. */
+  histograms: ReadonlyMap<string, readonly HistogramFrame[]>;
+}
+
+export const EMPTY_RUN: Run = {
+  status: null,
+  structures: new Map(),
+  traces: [],
+  model: new Map(),
+  layers: new Map(),
+  histograms: new Map(),
+};
+
+/** Where a snapshot starts from. Structures stay, so that nothing is laid out again. */
+export function emptied(run: Run): Run {
+  return { ...EMPTY_RUN, structures: run.structures };
+}
+
+export function apply(run: Run, frame: Frame): Run {
+  switch (frame.type) {
+    case "structure": {
+      if (run.structures.has(frame.key)) return run;
+      return { ...run, structures: new Map(run.structures).set(frame.key, readStructure(frame)) };
+    }
+    case "trace": {
+      const structure = run.structures.get(frame.structure);
+      return structure ? { ...run, traces: put(run.traces, readTrace(frame, structure)) } : run;
+    }
+    case "series": {
+      const table = updateTable(run[frame.scope].get(frame.metric), frame);
+      if (!table) return run;
+      return { ...run, [frame.scope]: new Map(run[frame.scope]).set(frame.metric, table) };
+    }
+    case "histogram": {
+      const all = put(run.histograms.get(frame.name) ?? [], frame);
+      const kept = all.filter(({ step }) => frame.keptSteps.includes(step));
+      return { ...run, histograms: new Map(run.histograms).set(frame.name, kept) };
+    }
+    case "status": {
+      const kept = run.traces.filter(({ step }) => frame.traceSteps.includes(step));
+      return {
+        ...run,
+        status: frame,
+        traces: kept.length === run.traces.length ? run.traces : kept,
+        structures: new Map(kept.map(({ structure }) => [structure.key, structure])),
+      };
+    }
+  }
+}
+
+function put<T extends { step: number }>(items: readonly T[], item: T): T[] {
+  return [...items.filter(({ step }) => step !== item.step), item].sort((a, b) => a.step - b.step);
+}

@@ -1,0 +1,50 @@
+/** The state that the views and the inspector share. One store serves all views of a widget. */
+import { batch, computed, signal } from "@preact/signals";
+import { lineage, parentOf } from "./paths";
+import type { Metric, View } from "./protocol";
+import { EMPTY_RUN, type Run } from "./run";
+import type { Trace } from "./trace";
+
+export class Store {
+  readonly run = signal<Run>(EMPTY_RUN);
+
+  // These four mirror the Python traits.
+  readonly selected = signal<string | null>(null);
+  readonly expanded = signal<ReadonlySet<string>>(new Set());
+  readonly metric = signal<Metric>("mean_abs");
+  readonly view = signal<View>("scales");
+
+  readonly search = signal("");
+  /** The number format whose limits are drawn; null follows the model's dtype. */
+  readonly format = signal<string | null>(null);
+  /** The step being looked at; null follows the latest. */
+  readonly step = signal<number | null>(null);
+  /** A trace kept as a ghost to compare against. */
+  readonly pinned = signal<Trace | null>(null);
+  /** Changes whenever the host's theme does, so that canvases can read their colours again. */
+  readonly theme = signal<"light" | "dark">("light");
+
+  /** The captured step nearest to `step`. */
+  readonly trace = computed<Trace | null>(() => {
+    const { traces } = this.run.value;
+    const step = this.step.value;
+    if (step === null || !traces.length) return traces.at(-1) ?? null;
+    return traces.reduce((a, b) => (Math.abs(b.step - step) < Math.abs(a.step - step) ? b : a));
+  });
+
+  toggle(path: string): void {
+    const next = new Set(this.expanded.peek());
+    if (!next.delete(path)) next.add(path);
+    this.expanded.value = next;
+  }
+
+  /** Selects a tensor's id or a module's path, and opens the modules around it. */
+  reveal(name: string): void {
+    const holder = this.trace.peek()?.structure.byId.get(name)?.module ?? parentOf(name);
+    const closed = lineage(holder).filter((path) => !this.expanded.peek().has(path));
+    batch(() => {
+      if (closed.length) this.expanded.value = new Set([...this.expanded.peek(), ...closed]);
+      this.selected.value = name;
+    });
+  }
+}

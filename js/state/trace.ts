@@ -1,0 +1,98 @@
+/** A captured step, as in `scalewidget/data/trace.py` and `graph.py`, which explain the fields. */
+import type { Kind, Saved, Shape, StructureFrame, TraceFrame } from "./protocol";
+import { readStats, STATS_WIDTH, type Stats } from "./stats";
+
+export interface TensorNode {
+  index: number;
+  id: string;
+  module: string;
+  op: string;
+  kind: Kind;
+  dtype: string;
+  producers: readonly number[];
+  consumers: number[];
+  requiresGrad: boolean;
+  view: boolean;
+  label: string;
+  source: { file: string; line: number; code: string } | null;
+}
+
+export interface GraphNode {
+  label: string;
+  kind: "function" | "leaf" | "output";
+  row: number | null;
+}
+
+/** Steps that ran the same ops share one object, so identity tells when to lay out again. */
+export interface Structure {
+  key: string;
+  nodes: readonly TensorNode[];
+  byId: ReadonlyMap<string, TensorNode>;
+  /** Class names by module path. */
+  modules: ReadonlyMap<string, string>;
+  /** The node that each module returned. Containers that are never called have none. */
+  outputs: ReadonlyMap<string, number>;
+  roots: readonly number[];
+  graphNodes: readonly GraphNode[];
+  graphEdges: readonly (readonly [source: number, target: number])[];
+}
+
+export interface Trace {
+  structure: Structure;
+  step: number;
+  origin: TraceFrame["origin"];
+  lossScale: number;
+  notices: readonly string[];
+  /** By node index. */
+  shapes: readonly Shape[];
+  notes: ReadonlyMap<number, string>;
+  fwd: readonly (Stats | null)[];
+  bwd: readonly (Stats | null)[];
+  /** By graph edge index, and by graph node index. */
+  edgeShapes: readonly (Shape | null)[];
+  saved: ReadonlyMap<number, Saved[]>;
+}
+
+export function readStructure(frame: StructureFrame): Structure {
+  const sources = frame.sources.map(([file, line, code]) => ({ file, line, code }));
+  const nodes = frame.nodes.map(
+    (
+      [id, module, op, kind, dtype, producers, requiresGrad, view, label, at],
+      index,
+    ): TensorNode => {
+      const source = at === null ? null : (sources[at] ?? null);
+      const facts = { index, id, module, op, kind, dtype, requiresGrad, view, label, source };
+      return { ...facts, producers, consumers: [] };
+    },
+  );
+  for (const node of nodes) {
+    for (const producer of node.producers) nodes[producer]?.consumers.push(node.index);
+  }
+  return {
+    key: frame.key,
+    nodes,
+    byId: new Map(nodes.map((node) => [node.id, node])),
+    modules: new Map(frame.modules),
+    outputs: new Map(frame.outputs),
+    roots: frame.roots,
+    graphNodes: frame.graphNodes.map(([label, kind, row]) => ({ label, kind, row })),
+    graphEdges: frame.graphEdges,
+  };
+}
+
+export function readTrace(frame: TraceFrame, structure: Structure): Trace {
+  const stats = Array.from(frame.binEnds, (end, i) =>
+    readStats(
+      frame.stats.subarray(i * STATS_WIDTH, (i + 1) * STATS_WIDTH),
+      frame.bins.subarray(frame.binEnds[i - 1] ?? 0, end),
+    ),
+  );
+  const { step, origin, lossScale, notices, shapes, edgeShapes } = frame;
+  return {
+    ...{ structure, step, origin, lossScale, notices, shapes, edgeShapes },
+    notes: new Map(frame.notes),
+    saved: new Map(frame.saved),
+    fwd: Array.from(frame.fwd, (row) => stats[row] ?? null),
+    bwd: Array.from(frame.bwd, (row) => stats[row] ?? null),
+  };
+}

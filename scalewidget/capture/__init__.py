@@ -1,0 +1,1 @@
+"""Watches torch: ops, module paths, gradients and optimizer steps. Private."""

@@ -1,0 +1,1 @@
+"""Plain records that every other part reads. Private; imports neither torch nor widgets."""

@@ -1,0 +1,23 @@
+"""What diagnosis says about a run."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause of trouble. Fields that don't apply, or aren't known, are None."""
+
+    kind: str
+    severity: Severity
+    message: str
+    step: int | None = None
+    id: str | None = None
+    module: str | None = None
+    op: str | None = None
+    direction: Literal["fwd", "bwd"] | None = None
+    rank: int | None = None

@@ -1,0 +1,101 @@
+"""Every metric over time. Writing is a list append; the arithmetic happens in batches."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .records import ABSENT, NORM_METRICS, Scalar, Vector
+from .table import Table
+
+#: "model" tables have the one column ""; "layers" tables have parameter names and module paths.
+Scope = Literal["model", "layers"]
+
+_BATCH = 128
+
+
+class History:
+    def __init__(self) -> None:
+        self._tables: dict[tuple[str, Scope], Table] = {}
+        self._scalars: dict[str, list[Scalar]] = {}
+        self._vectors: dict[str, list[Vector]] = {}
+
+    def add_scalar(self, scalar: Scalar) -> None:
+        waiting = self._scalars.setdefault(scalar.metric, [])
+        waiting.append(scalar)
+        if len(waiting) >= 8 * _BATCH:
+            self._flush_scalars(scalar.metric)
+
+    def add_vector(self, vector: Vector) -> None:
+        waiting = self._vectors.setdefault(vector.metric, [])
+        waiting.append(vector)
+        if len(waiting) >= _BATCH:
+            self._flush_vectors(vector.metric)
+
+    @property
+    def tables(self) -> dict[tuple[str, Scope], Table]:
+        for metric in list(self._scalars):
+            self._flush_scalars(metric)
+        for metric in list(self._vectors):
+            self._flush_vectors(metric)
+        return self._tables
+
+    def series(self, metric: str, name: str = "") -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The steps and values of one series; both empty if there is none."""
+        table = self.tables.get((metric, "layers" if name else "model"))
+        if table is None or name not in table.columns:
+            return np.zeros(0, np.int64), np.zeros(0)
+        return table.read().series(table.columns[name])
+
+    def _table(self, metric: str, scope: Scope) -> Table:
+        if (metric, scope) not in self._tables:
+            self._tables[metric, scope] = Table()
+        return self._tables[metric, scope]
+
+    def _flush_scalars(self, metric: str) -> None:
+        steps, _, numbers = zip(*self._scalars.pop(metric), strict=True)
+        values = np.array(numbers, np.float64)[:, None]
+        self._table(metric, "model").put([""], np.array(steps), values, np.ones_like(values, bool))
+
+    def _flush_vectors(self, metric: str) -> None:
+        for _, group in groupby(self._vectors.pop(metric), lambda v: id(v.layout)):
+            vectors = list(group)
+            steps = np.array([v.step for v in vectors])
+            names, values, held = with_modules(vectors)
+            scopes: dict[Scope, list[int]] = {"model": [], "layers": []}
+            for column, name in enumerate(names):
+                scopes["layers" if name else "model"].append(column)
+            for scope, at in scopes.items():
+                if held[:, at].any():
+                    table = self._table(metric, scope)
+                    table.put([names[i] for i in at], steps, values[:, at], held[:, at])
+
+
+def with_modules(
+    vectors: list[Vector],
+) -> tuple[tuple[str, ...], NDArray[np.float64], NDArray[np.bool_]]:
+    """Names, values and which are held, for vectors of one metric and layout.
+
+    Norms and ratios of norms gain a column for each module. A module's norm covers the members
+    that have a value; its ratio is given only when all of them have one.
+    """
+    _, metric, layout, _, over = vectors[0]
+    values = np.stack([v.values for v in vectors])
+    held = values != ABSENT
+    if not layout.names or (metric not in NORM_METRICS and over is None):
+        return layout.names, values, held
+
+    def extended(norms: NDArray[np.float64]) -> NDArray[np.float64]:
+        norms = np.where(held, norms, 0)
+        return np.hstack([norms, layout.module_norms(norms)])
+
+    values = extended(values)
+    if over is not None:
+        bases = extended(np.stack([v.over for v in vectors if v.over is not None]))
+        with np.errstate(all="ignore"):
+            values = np.where(values == 0, 0, values / bases)
+    modules_held = layout.reduce(np.logical_or if over is None else np.logical_and, held)
+    return layout.names + layout.modules, values, np.hstack([held, modules_held])

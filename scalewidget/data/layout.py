@@ -1,0 +1,55 @@
+"""The names in a vector of per-parameter values, and how they add up to modules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def ancestors(name: str) -> Iterator[str]:
+    """The module paths above a dotted name, nearest first, ending with the root's ""."""
+    while name:
+        name = name.rpartition(".")[0]
+        yield name
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: tuple[str, ...]
+    #: (other name, index into `names`) for each further place that holds a tied parameter.
+    aliases: tuple[tuple[str, int], ...] = ()
+
+    @cached_property
+    def _members(self) -> dict[str, list[int]]:
+        members: dict[str, set[int]] = {}
+        for name, index in (*((n, i) for i, n in enumerate(self.names)), *self.aliases):
+            for path in ancestors(name):
+                members.setdefault(path, set()).add(index)
+        return {path: sorted(indices) for path, indices in members.items()}
+
+    @cached_property
+    def modules(self) -> tuple[str, ...]:
+        """Every module path that holds a parameter, the root's included."""
+        return tuple(self._members)
+
+    @cached_property
+    def _segments(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        groups = list(self._members.values())
+        return np.concatenate(groups), np.cumsum([0, *map(len, groups[:-1])])
+
+    def reduce(self, how: np.ufunc, values: NDArray) -> NDArray:
+        """Combines [steps, names] into [steps, modules], counting a tied parameter once."""
+        members, starts = self._segments
+        return how.reduceat(values[:, members], starts, axis=1)
+
+    def module_norms(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
+        """L2 norms of [steps, modules] from those of [steps, names]."""
+        with np.errstate(all="ignore"):
+            total = np.sqrt(self.reduce(np.add, norms * norms))
+            if ((norms > 1e150) | ((norms < 1e-150) & (norms > 0))).any():  # squares out of range
+                total = np.where(np.isnan(total), total, self.reduce(np.hypot, norms))
+        return total

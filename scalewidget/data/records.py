@@ -1,0 +1,106 @@
+"""What a run is made of, besides traces. A later record replaces an earlier one of its step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .layout import Layout
+
+#: Per-parameter L2 norms, which add up to modules and to the whole model.
+NORM_METRICS = ("weight_norm", "grad_norm", "grad_norm_unclipped")
+BUILT_IN_METRICS = (
+    *NORM_METRICS,
+    "update_ratio",
+    "activation_rms",
+    "lr",
+    "loss",
+    "loss_scale",
+    "skipped",
+    "system/batch_size",
+    "system/step_time",
+    "system/memory",
+)
+
+#: Marks a name with no value in a `Vector`. No real value is negative, and NaN is a real value.
+ABSENT = -1.0
+
+
+class Scalar(NamedTuple):
+    """One number for the whole model."""
+
+    step: int
+    metric: str
+    value: float
+
+
+class Vector(NamedTuple):
+    """One number for each name of a layout."""
+
+    step: int
+    metric: str
+    layout: Layout
+    values: NDArray[np.float64]
+    #: For a ratio of norms, the denominators: `values` then holds the numerators.
+    over: NDArray[np.float64] | None = None
+
+
+class Histogram(NamedTuple):
+    """A histogram that the user logged."""
+
+    step: int
+    name: str
+    edges: NDArray[np.float64]
+    counts: NDArray[np.float64]
+
+
+class Notice(NamedTuple):
+    """Something that the user must know about what was measured. A key is shown once."""
+
+    key: str
+    text: str
+
+
+class Incident(NamedTuple):
+    """A step whose loss, gradients or weights were not finite, and what was done to find why."""
+
+    step: int
+    #: "captured": the step was being captured anyway. "replayed": the replay met the fault again.
+    #: "not_reproduced": the replay was finite. "not_replayed": see `reason`; the next step is
+    #: captured instead. "update": all was finite until the optimizer wrote the weights.
+    outcome: Literal["captured", "replayed", "not_reproduced", "not_replayed", "update"]
+    reason: str = ""
+
+
+class OptimizerInfo(NamedTuple):
+    """The optimizers that have stepped, as of `step`."""
+
+    step: int
+    #: Their class names, such as "AdamW".
+    names: tuple[str, ...]
+    #: The smallest `eps` of their parameter groups, if they have one.
+    eps: float | None
+    #: Trainable parameters that none of them holds.
+    unheld: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str = ""
+    #: Tied weights count once.
+    parameters: int = 0
+    trainable: int = 0
+    dtypes: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    state: Literal["tracking", "detached", "replaced", "failed", "stored", "following"] = "tracking"
+    #: The tracker's own time as a share of the rest of the step time.
+    overhead: float | None = None
+    #: Steps between full captures.
+    interval: int | None = None

@@ -1,0 +1,92 @@
+"""One metric's series in bounded memory: recent steps in full, older ones thinned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import points
+from .points import NO_STEP, Points
+
+#: About this many recent values are held in full, within the row limits below.
+RECENT_CELLS = 250_000
+RECENT_ROWS = (256, 16_384)
+
+
+class Table:
+    """Columns are only ever added, so a column's index is stable."""
+
+    def __init__(self) -> None:
+        self.columns: dict[str, int] = {}
+        self._old = points.empty()
+        self._span = 1
+        self._recent: list[Points] = []
+        self._recent_rows = 0
+        self.last_step = NO_STEP
+        #: The number of writes so far.
+        self.version = 0
+        #: The version of the latest write that went below the newest step.
+        self.rewritten = 0
+
+    @property
+    def _limit(self) -> int:
+        return min(max(RECENT_CELLS // len(self.columns), RECENT_ROWS[0]), RECENT_ROWS[1])
+
+    def put(
+        self,
+        names: Sequence[str],
+        steps: NDArray[np.int64],
+        values: NDArray[np.float64],
+        held: NDArray[np.bool_],
+    ) -> None:
+        """Adds rows of [steps, names]. A row replaces an earlier row of the same step."""
+        at = [self.columns.setdefault(name, len(self.columns)) for name in names]
+        shape = (len(steps), len(self.columns))
+        wide_values, wide_held = np.zeros(shape), np.zeros(shape, bool)
+        wide_values[:, at], wide_held[:, at] = values, held
+        block = points.full(steps, wide_values, wide_held)
+        self.version += 1
+        if steps.min() < self.last_step:
+            self.rewritten = self.version
+        in_order = steps[0] > self.last_step and (np.diff(steps) > 0).all()
+        self._recent.append(block)
+        self._recent_rows += block.rows
+        self.last_step = max(self.last_step, int(steps.max()))
+        if not in_order:
+            self._sort(steps)
+        if self._recent_rows > self._limit * 3 // 2:
+            self._thin(self._limit)
+
+    def read(self, since: int = 0) -> Points:
+        """The rows that reach step `since` or later."""
+        blocks = [b for b in (self._old, *self._recent) if b.rows and b.last[-1] >= since]
+        tails = [b.take(slice(int(np.searchsorted(b.last, since)), None)) for b in blocks]
+        return points.join([points.empty(len(self.columns)), *tails])
+
+    def _sort(self, written: NDArray[np.int64]) -> None:
+        untouched = [b for b in self._recent[:-1] if b.last[-1] < written.min()]
+        rows = points.join(self._recent[len(untouched) :])
+        _, newest = np.unique(rows.first[::-1], return_index=True)
+        rows = rows.take(rows.rows - 1 - newest)
+        if self._old.rows and rows.first[0] <= self._old.last[-1]:
+            self._old.steps[np.isin(self._old.steps, written)] = NO_STEP
+            late = rows.first <= self._old.last[-1]
+            self._add_old(rows.take(late))
+            rows = rows.take(~late)
+        self._recent = [*untouched, rows] if rows.rows else untouched
+        self._recent_rows = sum(b.rows for b in self._recent)
+
+    def _thin(self, limit: int) -> None:
+        rows = points.join(self._recent)
+        self._add_old(rows.take(slice(None, -limit)))
+        self._recent = [points.join([rows.take(slice(-limit, None))])]  # a copy frees the rest
+        self._recent_rows = limit
+
+    def _add_old(self, rows: Points) -> None:
+        old = points.join([self._old, rows])
+        old = old.take(np.argsort(old.first, kind="stable"))
+        # A span never shrinks, or buckets would overlap.
+        self._span = max(self._span, points.span_for(old, max(self._limit // 4, 128)))
+        self._old = points.thin(old, self._span)

@@ -1,0 +1,75 @@
+"""One captured step: every tensor, where it came from, and its statistics both ways."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .graph import Graph
+from .stats import Stats
+
+#: The module path of ops that run between the model's output and `backward()`.
+LOSS_MODULE = "(loss)"
+
+Kind = Literal["input", "parameter", "activation"]
+Origin = Literal["probe", "step", "replay"]
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    code: str
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """One floating-point tensor."""
+
+    #: A parameter's or buffer's name, else `<module>:<op>#<n>`, with `[i]` for several outputs.
+    id: str
+    module: str
+    #: `linear`, `add`, …; for the rest `parameter`, `input`, `buffer` or `constant`.
+    op: str
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str
+    #: Indices of the tensors that the op read. They always come earlier in the trace.
+    producers: tuple[int, ...] = ()
+    requires_grad: bool = False
+    #: A view or no-op that holds exactly its producer's values. Pruned by default.
+    view: bool = False
+    #: An input's argument name.
+    label: str = ""
+    source: Source | None = None
+    #: Why the tensor could not be measured, or what else its row must say.
+    note: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Trace:
+    """A captured step. Opaque to users: its fields may change in any release."""
+
+    step: int
+    #: In execution order; a parameter comes just before the first op that reads it.
+    nodes: tuple[Node, ...]
+    #: One entry per node. None: not measurable (`fwd`), or no gradient arrived (`bwd`).
+    fwd: tuple[Stats | None, ...]
+    bwd: tuple[Stats | None, ...]
+    #: The class name of each module, by path.
+    modules: Mapping[str, str] = field(default_factory=dict)
+    #: The node that each module returned from its last call, by path.
+    outputs: Mapping[str, int] = field(default_factory=dict)
+    #: The nodes that backward started from. Empty when there was no backward.
+    roots: tuple[int, ...] = ()
+    graph: Graph = field(default_factory=Graph)
+    origin: Origin = "step"
+    #: `bwd` is already divided by this; the tensors themselves held values this much larger.
+    loss_scale: float = 1.0
+    #: Kept for good, however many later traces arrive.
+    keep: bool = False
+    #: What this trace leaves out, in sentences for the user.
+    notices: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"<Trace of step {self.step}: {len(self.nodes):,} tensors>"

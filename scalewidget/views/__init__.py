@@ -1,0 +1,1 @@
+"""Records to pictures: the wire protocol, the dashboard and the exports. Private."""

@@ -1,0 +1,123 @@
+"""Chooses which frames a browser needs: a bounded snapshot, then only what has changed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from ..data.finding import Finding
+from ..data.history import Scope
+from ..data.records import Histogram
+from ..data.run_data import RunData, most_crowded
+from ..data.trace import Trace
+from . import protocol
+
+#: Encoded traces in a snapshot. Past this, the most crowded steps are left out.
+TRACE_BYTES = 3_000_000
+#: Values of one table in a snapshot and in an increment, and the limits on their rows.
+SNAPSHOT_CELLS, SNAPSHOT_ROWS = 100_000, (128, 8192)
+INCREMENT_CELLS, INCREMENT_ROWS = 8_000, (4, 1024)
+
+
+class _Encoded(NamedTuple):
+    trace: Trace
+    structure: str
+    frame: bytes
+
+
+class _SentTable(NamedTuple):
+    version: int
+    last_step: int
+    width: int
+
+
+class Feed:
+    """One reader's progress through a run. Not thread-safe."""
+
+    def __init__(self, data: RunData, findings: Callable[[], Sequence[Finding]] = list) -> None:
+        self._data = data
+        self._findings = findings
+        self._encoded: dict[int, _Encoded] = {}
+        self._structures: dict[str, bytes] = {}
+        self._left_out: set[int] = set()
+        self._forget()
+
+    def _forget(self) -> None:
+        self._sent_status = b""
+        self._sent_traces: dict[int, _Encoded] = {}
+        self._sent_tables: dict[tuple[str, Scope], _SentTable] = {}
+        self._sent_histograms: dict[tuple[str, int], Histogram] = {}
+
+    def snapshot(self) -> list[bytes]:
+        """Frames that give a browser with nothing the whole state."""
+        self._forget()
+        return self.increment()
+
+    def increment(self) -> list[bytes]:
+        """Frames for what has changed since the last call; none if nothing has."""
+        frames = [*self._trace_frames(), *self._series_frames(), *self._histogram_frames()]
+        findings = self._findings()
+        with self._data.lock:
+            status = protocol.status_frame(self._data, findings, sorted(self._encoded))
+        if frames or status != self._sent_status:
+            frames.append(status)
+        self._sent_status = status
+        return frames
+
+    def _trace_frames(self) -> list[bytes]:
+        self._encode_traces()
+        known = {sent.structure for sent in self._sent_traces.values()}
+        new = [e for step, e in self._encoded.items() if self._sent_traces.get(step) is not e]
+        structures = dict.fromkeys(e.structure for e in new if e.structure not in known)
+        self._sent_traces = dict(self._encoded)
+        return [self._structures[key] for key in structures] + [e.frame for e in new]
+
+    def _encode_traces(self) -> None:
+        traces = self._data.traces
+        self._left_out &= traces.keys()
+        self._encoded = {s: e for s, e in self._encoded.items() if traces.get(s) is e.trace}
+        for step, trace in traces.items():
+            if step not in self._encoded and (trace.keep or step not in self._left_out):
+                key, self._structures[key] = protocol.structure_frame(trace)
+                self._encoded[step] = _Encoded(trace, key, protocol.trace_frame(trace, key))
+        while True:
+            used = {e.structure: self._structures[e.structure] for e in self._encoded.values()}
+            self._structures = used
+            size = sum(map(len, used.values())) + sum(len(e.frame) for e in self._encoded.values())
+            spare = sorted(step for step, e in self._encoded.items() if not e.trace.keep)
+            if size <= TRACE_BYTES or len(spare) <= 2:
+                return
+            dropped = most_crowded(spare)
+            self._left_out.add(dropped)
+            del self._encoded[dropped]
+
+    def _series_frames(self) -> list[bytes]:
+        with self._data.lock:
+            tables = list(self._data.history.tables.items())
+        frames = []
+        for key, table in tables:
+            sent = self._sent_tables.get(key)
+            with self._data.lock:
+                if sent and sent.version == table.version:
+                    continue
+                # The newest row sent is sent again, since a step's values can be amended.
+                since = sent.last_step if sent and table.rewritten <= sent.version else 0
+                rows, names = table.read(since), list(table.columns)
+                if rows.first[0] < since:  # thinned before it was sent
+                    since, rows = 0, table.read()
+                self._sent_tables[key] = _SentTable(table.version, table.last_step, len(names))
+            cells, (fewest, most) = (
+                (INCREMENT_CELLS, INCREMENT_ROWS) if since else (SNAPSHOT_CELLS, SNAPSHOT_ROWS)
+            )
+            limit = min(max(cells // len(names), fewest), most)
+            new_names = None if since and sent and sent.width == len(names) else names
+            frames.append(protocol.series_frame(*key, new_names, since, rows, limit))
+        return frames
+
+    def _histogram_frames(self) -> list[bytes]:
+        with self._data.lock:
+            by_name = {name: dict(held) for name, held in self._data.histograms.items()}
+        held = {(name, s): h for name, steps in by_name.items() for s, h in steps.items()}
+        new = [h for key, h in held.items() if self._sent_histograms.get(key) is not h]
+        self._sent_histograms = held
+        return [protocol.histogram_frame(h, sorted(by_name[h.name])) for h in new]
