@@ -62,7 +62,7 @@ class NormChart:
             marks=[self._lines, self._dots, *self._flags],
             axes=[
                 bqplot.Axis(scale=x, label="step", num_ticks=6),
-                bqplot.Axis(scale=y, orientation="vertical", tick_format=".3~g"),
+                bqplot.Axis(scale=y, side="left", tick_format=".3~g"),
             ],
             fig_margin={"top": 44, "bottom": 44, "left": 64, "right": 24},
             legend_style={"stroke-width": 0},
@@ -88,8 +88,9 @@ class NormChart:
             self._drawn = state
 
     def _draw(self, names: list[str], series: list[_Series], log: bool) -> None:
-        # Shorter lines are padded with NaN, which bqplot leaves out.
-        shape = (len(series), max(len(steps) for steps, _ in series))
+        # Lines are padded with NaN, which bqplot leaves out. It would squeeze a width of 1 away.
+        longest = max(len(steps) for steps, _ in series)
+        shape = (len(series), 2 if longest == 1 else longest)
         x, values = np.full(shape, np.nan), np.full(shape, np.nan)
         for row, (steps, numbers) in enumerate(series):
             x[row, : len(steps)], values[row, : len(steps)] = steps, numbers

@@ -114,7 +114,7 @@ def test_a_long_run_is_bounded_and_keeps_its_spike_its_nan_and_its_end():
 
 
 def test_nothing_is_read_when_nothing_changed_or_the_figure_is_closed(monkeypatch):
-    data = run_of([3, 4, 12])
+    data = run_of([3, 4, 12], [3, 4, 12])
     chart = chart_of(data)
     monkeypatch.setattr(data.history, "series", lambda *_: pytest.fail("read the history"))
     data.add(Scalar(1, "loss", 1.0))
@@ -122,7 +122,7 @@ def test_nothing_is_read_when_nothing_changed_or_the_figure_is_closed(monkeypatc
     chart.figure.close()
     add(data, [6, 8, 24])
     chart.refresh()
-    assert chart.figure.marks[0].y.tolist() == [13]
+    assert chart.figure.marks[0].y.tolist() == [13, 13]
 
 
 @pytest.mark.parametrize(
