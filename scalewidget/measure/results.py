@@ -1,0 +1,32 @@
+"""What a measurement gives back: a value now or later, or the reason why there is none."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Unmeasured:
+    """A tensor whose values can't be read."""
+
+    #: A short sentence, shown on the tensor's row.
+    reason: str
+
+
+class Pending(Generic[T]):
+    """A result that may still be on a device. `value` exists once `ready` is true."""
+
+    __slots__ = ("ready", "value")
+    ready: bool
+    value: T
+
+    def __init__(self) -> None:
+        self.ready = False
+
+    def set(self, value: T) -> Pending[T]:
+        self.value = value
+        self.ready = True
+        return self
