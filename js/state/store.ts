@@ -1,5 +1,7 @@
 /** The state that the views and the inspector share. One store serves all views of a widget. */
 import { batch, computed, signal } from "@preact/signals";
+import { commonestFormat } from "./formats";
+import { defaultExpanded } from "./opening";
 import { lineage, parentOf } from "./paths";
 import type { Metric, View } from "./protocol";
 import { EMPTY_RUN, type Run } from "./run";
@@ -32,9 +34,33 @@ export class Store {
     return traces.reduce((a, b) => (Math.abs(b.step - step) < Math.abs(a.step - step) ? b : a));
   });
 
+  private readonly structure = computed(() => this.trace.value?.structure);
+
+  /** The chosen format, else the one that most activations are in, which follows autocast. */
+  readonly shownFormat = computed<string>(() => {
+    const ops = this.structure.value?.nodes.filter(({ kind }) => kind === "activation") ?? [];
+    return this.format.value ?? commonestFormat(ops.map(({ dtype }) => dtype));
+  });
+
+  private opened = false;
+
+  /** Shows a newer state of the run. The first trace opens the tree, unless Python already has. */
+  show(run: Run): void {
+    batch(() => {
+      this.run.value = run;
+      const structure = run.traces.at(-1)?.structure;
+      if (this.opened || !structure) return;
+      this.opened = true;
+      if (this.expanded.peek().size) return;
+      this.expanded.value = defaultExpanded(structure);
+      const selected = this.selected.peek();
+      if (selected !== null) this.reveal(selected);
+    });
+  }
+
   toggle(path: string): void {
     const next = new Set(this.expanded.peek());
-    if (!next.delete(path)) next.add(path);
+    if (!next.delete(path)) for (const open of lineage(path)) next.add(open);
     this.expanded.value = next;
   }
 

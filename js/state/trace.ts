@@ -96,3 +96,7 @@ export function readTrace(frame: TraceFrame, structure: Structure): Trace {
     bwd: Array.from(frame.bwd, (row) => stats[row] ?? null),
   };
 }
+
+export function stepName({ step, origin }: Trace): string {
+  return origin === "probe" ? "probe" : `${origin} ${step}`;
+}

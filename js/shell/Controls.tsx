@@ -1,0 +1,97 @@
+/** The tabs, and the controls that all views obey. */
+import { FORMATS } from "../state/formats";
+import { METRIC_LABELS } from "../state/metrics";
+import type { View } from "../state/protocol";
+import type { Store } from "../state/store";
+import { Icon } from "../ui/Icon";
+import { Select } from "../ui/Select";
+import { StepSlider } from "./StepSlider";
+
+const TABS: [View, string][] = [
+  ["scales", "Scales"],
+  ["graph", "Graph"],
+  ["training", "Training"],
+];
+const FORMAT_LABELS = Object.fromEntries([...FORMATS].map(([name, { label }]) => [name, label]));
+
+export function Controls({ store, panel }: { store: Store; panel: string }) {
+  return (
+    <div class="sw-toolbar sw-controls">
+      <Tabs store={store} panel={panel} />
+      <Search store={store} />
+      <Select
+        label="Metric"
+        value={store.metric.value}
+        options={METRIC_LABELS}
+        onChange={(metric) => {
+          store.metric.value = metric;
+        }}
+      />
+      <Select
+        label="Number format"
+        value={store.shownFormat.value}
+        options={FORMAT_LABELS}
+        onChange={(format) => {
+          store.format.value = format;
+        }}
+      />
+      <StepSlider store={store} />
+    </div>
+  );
+}
+
+function Tabs({ store, panel }: { store: Store; panel: string }) {
+  const current = TABS.findIndex(([view]) => view === store.view.value);
+  const onKeyDown = (event: KeyboardEvent): void => {
+    const moves: Record<string, number> = {
+      ArrowLeft: current - 1,
+      ArrowRight: (current + 1) % TABS.length,
+      Home: 0,
+      End: -1,
+    };
+    const to = moves[event.key];
+    if (to === undefined) return;
+    event.preventDefault();
+    const tab = [...(event.currentTarget as HTMLElement).querySelectorAll("button")].at(to);
+    tab?.focus();
+    tab?.click();
+  };
+  return (
+    <div class="sw-tabs" role="tablist" onKeyDown={onKeyDown}>
+      {TABS.map(([view, name], i) => (
+        <button
+          key={view}
+          type="button"
+          role="tab"
+          class="sw-tab"
+          aria-selected={i === current}
+          aria-controls={panel}
+          tabIndex={i === current ? 0 : -1}
+          onClick={() => {
+            store.view.value = view;
+          }}
+        >
+          {name}
+        </button>
+      ))}
+    </div>
+  );
+}
+
+function Search({ store }: { store: Store }) {
+  return (
+    <label class="sw-search">
+      <Icon name="search" />
+      <input
+        type="search"
+        placeholder="Search"
+        aria-label="Search"
+        spellcheck={false}
+        value={store.search.value}
+        onInput={(event) => {
+          store.search.value = event.currentTarget.value;
+        }}
+      />
+    </label>
+  );
+}

@@ -1,0 +1,43 @@
+/** The frame around the three views. */
+import { useErrorBoundary, useId } from "preact/hooks";
+import { GraphView } from "../graph/GraphView";
+import { ScalesView } from "../scales/ScalesView";
+import type { Store } from "../state/store";
+import { TrainingView } from "../training/TrainingView";
+import { Controls } from "./Controls";
+import { Header, Notices } from "./Header";
+import "./shell.css";
+
+const VIEWS = { scales: ScalesView, graph: GraphView, training: TrainingView };
+
+export function Shell({ store }: { store: Store }) {
+  const view = store.view.value;
+  const panel = useId();
+  return (
+    <>
+      <Header store={store} />
+      <Notices store={store} />
+      <Controls store={store} panel={panel} />
+      <div class="sw-body">
+        <div class="sw-stage" id={panel} role="tabpanel" aria-label={view}>
+          <Guarded key={view} store={store} Part={VIEWS[view]} />
+        </div>
+      </div>
+    </>
+  );
+}
+
+/** A part that fails to draw says so, and leaves the rest of the dashboard working. */
+function Guarded({ store, Part }: { store: Store; Part: typeof ScalesView }) {
+  const [error, retry] = useErrorBoundary((cause) => console.error("scalewidget:", cause));
+  if (!error) return <Part store={store} />;
+  return (
+    <div class="sw-empty" role="alert">
+      <strong>This part could not be drawn</strong>
+      {String(error)}
+      <button type="button" class="sw-button" onClick={retry}>
+        Try again
+      </button>
+    </div>
+  );
+}

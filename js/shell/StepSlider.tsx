@@ -1,0 +1,52 @@
+/** Moves through the captured steps. At its right end it follows the latest. */
+import type { Store } from "../state/store";
+import { stepName } from "../state/trace";
+import { Icon, IconButton } from "../ui/Icon";
+
+export function StepSlider({ store }: { store: Store }) {
+  const { traces } = store.run.value;
+  const trace = store.trace.value;
+  const pinned = store.pinned.value;
+  if (!trace) return null;
+  const at = traces.indexOf(trace);
+  const last = traces.length - 1;
+  const go = (index: number): void => {
+    store.step.value = index >= last ? null : (traces[index]?.step ?? null);
+  };
+  const pin = (): void => {
+    store.pinned.value = pinned ? null : trace;
+  };
+  return (
+    <div class="sw-steps">
+      <IconButton icon="left" label="Earlier capture" disabled={!at} onClick={() => go(at - 1)} />
+      <input
+        type="range"
+        aria-label="Captured step"
+        aria-valuetext={stepName(trace)}
+        min={last ? 0 : -1}
+        max={last}
+        value={at}
+        disabled={!last}
+        onInput={(event) => go(event.currentTarget.valueAsNumber)}
+      />
+      <IconButton
+        icon="right"
+        label="Later capture"
+        disabled={at === last}
+        onClick={() => go(at + 1)}
+      />
+      <output title={`Capture ${at + 1} of ${traces.length}`}>{stepName(trace)}</output>
+      <button
+        type="button"
+        class="sw-button"
+        aria-label="Pin"
+        aria-pressed={pinned !== null}
+        title={pinned ? "Remove the ghost" : "Keep this step as a ghost to compare against"}
+        onClick={pin}
+      >
+        <Icon name="pin" />
+        {pinned && stepName(pinned)}
+      </button>
+    </div>
+  );
+}

@@ -1,0 +1,57 @@
+/** Puts a dashboard in a page, and keeps it in tune with its host's theme and keyboard. */
+import { render } from "preact";
+import type { Store } from "../state/store";
+import { Shell } from "./Shell";
+
+/** Shows the store inside `element`. The result removes the view. */
+export function mount(element: HTMLElement, store: Store): () => void {
+  const root = element.appendChild(document.createElement("div"));
+  root.className = "scalewidget";
+  keepKeys(root);
+  const unwatch = watchTheme(root, store);
+  render(<Shell store={store} />, root);
+  return () => {
+    unwatch();
+    render(null, root);
+    root.remove();
+  };
+}
+
+/** Keys pressed in the widget are not notebook commands. Saving still is. */
+function keepKeys(root: HTMLElement): void {
+  root.dataset.lmSuppressShortcuts = "true";
+  root.addEventListener("keydown", (event) => {
+    event.stopPropagation();
+    if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
+    const copy = new KeyboardEvent(event.type, event);
+    if (root.parentElement?.dispatchEvent(copy) === false) event.preventDefault();
+  });
+}
+
+/** Hosts name their themes in different ways, so the colour of the background decides. */
+function watchTheme(root: HTMLElement, store: Store): () => void {
+  const update = (): void => {
+    const channels = getComputedStyle(root)
+      .backgroundColor.match(/[\d.]+/g)
+      ?.map(Number);
+    if (!channels) return; // not in the page yet
+    const [red = 0, green = 0, blue = 0] = channels;
+    const theme = 0.3 * red + 0.59 * green + 0.11 * blue < 128 ? "dark" : "light";
+    root.dataset.theme = theme;
+    store.theme.value = theme;
+  };
+  const attributes = new MutationObserver(update);
+  for (const host of [document.documentElement, document.body]) {
+    attributes.observe(host, { attributes: true });
+  }
+  const attached = new ResizeObserver(update);
+  attached.observe(root);
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  system.addEventListener("change", update);
+  update();
+  return () => {
+    attributes.disconnect();
+    attached.disconnect();
+    system.removeEventListener("change", update);
+  };
+}

@@ -1,0 +1,33 @@
+/** The limits of floating-point formats, by torch's names for them. */
+export interface NumberFormat {
+  label: string;
+  max: number;
+  smallestNormal: number;
+  smallestSubnormal: number;
+}
+
+function format(label: string, max: number, minExponent: number, mantissa: number): NumberFormat {
+  const smallestNormal = 2 ** minExponent;
+  return { label, max, smallestNormal, smallestSubnormal: smallestNormal * 2 ** -mantissa };
+}
+
+export const FORMATS: ReadonlyMap<string, NumberFormat> = new Map([
+  ["float64", format("float64", Number.MAX_VALUE, -1022, 52)],
+  ["float32", format("float32", (2 - 2 ** -23) * 2 ** 127, -126, 23)],
+  ["bfloat16", format("bfloat16", (2 - 2 ** -7) * 2 ** 127, -126, 7)],
+  ["float16", format("float16", 65504, -14, 10)],
+  ["float8_e5m2", format("FP8 E5M2", 57344, -14, 2)],
+  ["float8_e5m2fnuz", format("FP8 E5M2 fnuz", 57344, -15, 2)],
+  ["float8_e4m3fn", format("FP8 E4M3", 448, -6, 3)],
+  ["float8_e4m3fnuz", format("FP8 E4M3 fnuz", 240, -7, 3)],
+  ["float4_e2m1fn", format("FP4 E2M1", 6, 0, 1)],
+]);
+
+/** The format that most of these dtypes are in. */
+export function commonestFormat(dtypes: readonly string[]): string {
+  const counts = new Map<string, number>();
+  for (const dtype of dtypes) {
+    if (FORMATS.has(dtype)) counts.set(dtype, (counts.get(dtype) ?? 0) + 1);
+  }
+  return [...counts].sort((a, b) => b[1] - a[1])[0]?.[0] ?? "float32";
+}

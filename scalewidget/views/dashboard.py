@@ -1,0 +1,71 @@
+"""The dashboard's widget: the traits that `js/state/protocol.ts` mirrors, and nothing more.
+
+Whoever owns the run sets `_snapshot` and `_increment`, and answers the browser's
+`{"type": "resync"}` message with a snapshot.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import anywidget
+import ipywidgets
+import traitlets
+
+from ..data.run_data import RunData
+from ..data.stats import SCALE_METRICS
+from .assets import Assets, read_static, shared_assets
+from .fallback import fallback_html, summary_line
+
+VIEWS = ("scales", "graph", "training")
+
+
+class _Paths(traitlets.TraitType):
+    """A tuple of module paths, from any collection of them."""
+
+    default_value = ()
+
+    def validate(self, obj: object, value: object) -> tuple[str, ...]:
+        if isinstance(value, list | tuple | set | frozenset) and all(
+            isinstance(path, str) for path in value
+        ):
+            return tuple(dict.fromkeys(value))
+        raise traitlets.TraitError(
+            f"{self.name} must be a tuple of module paths, such as ('encoder', 'encoder.layers'), "
+            f"not {value!r:.80}"
+        )
+
+
+def _update_trait() -> traitlets.Dict:
+    return traitlets.Dict(default_value={"seq": 0, "frames": []}).tag(sync=True)
+
+
+class Dashboard(anywidget.AnyWidget):
+    _snapshot = _update_trait()
+    _increment = _update_trait()
+    _assets = traitlets.Instance(Assets).tag(sync=True, **ipywidgets.widget_serialization)
+
+    #: A tensor's id or a module's path.
+    selected = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    #: The paths of the modules that are open. If it starts empty, the browser chooses.
+    expanded = _Paths().tag(sync=True)
+    metric = traitlets.Enum(SCALE_METRICS, "mean_abs").tag(sync=True)
+    view = traitlets.Enum(VIEWS, "scales").tag(sync=True)
+
+    def __init__(self, data: RunData, **traits: Any) -> None:
+        self._data = data
+        self._esm = read_static("loader.js").decode()
+        super().__init__(_assets=shared_assets(), **traits)
+        self.on_msg(self._resend_assets)
+
+    def _resend_assets(self, _widget: object, message: object, _buffers: object) -> None:
+        if message == {"type": "assets"}:
+            self._assets = shared_assets()
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict, dict] | None:
+        self._assets = shared_assets()
+        bundle = super()._repr_mimebundle_(**kwargs)
+        if bundle is not None:
+            bundle[0]["text/plain"] = summary_line(self._data)
+            bundle[0]["text/html"] = fallback_html(self._data)
+        return bundle
