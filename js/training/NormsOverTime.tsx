@@ -1,5 +1,23 @@
+/** The inspector's charts of one parameter's or module's norms. */
 import type { Store } from "../state/store";
+import { Chart } from "./Chart";
+import { builtInChart } from "./catalog";
+import { stateOf } from "./state";
+import "./training.css";
 
-export function NormsOverTime(_: { store: Store; name: string }) {
-  return null;
+const METRICS = ["grad_norm", "weight_norm", "update_ratio"];
+
+export function NormsOverTime({ store, name }: { store: Store; name: string }) {
+  const run = store.run.value;
+  const charts = METRICS.filter((metric) =>
+    (name ? run.layers : run.model).get(metric)?.columns.has(name),
+  ).flatMap((metric) => builtInChart(run, metric, name) ?? []);
+  if (!charts.length) return null;
+  return (
+    <div class="sw-norms">
+      {charts.map((spec) => (
+        <Chart key={spec.key} state={stateOf(store)} spec={{ ...spec, note: "" }} />
+      ))}
+    </div>
+  );
 }

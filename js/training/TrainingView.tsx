@@ -1,5 +1,142 @@
+/** The Training view: line charts on one side, the layers and their distributions on the other. */
+import { useState } from "preact/hooks";
 import type { Store } from "../state/store";
+import { confined } from "./axis";
+import { Chart } from "./Chart";
+import { type Group, groupedCharts, mainCharts } from "./catalog";
+import { Distributions } from "./Distributions";
+import { matcher } from "./focus";
+import { Heatmap } from "./Heatmap";
+import { setIn, stateOf, type TrainingState } from "./state";
+import "./training.css";
 
-export function TrainingView(_: { store: Store }) {
-  return <div class="sw-empty">No training steps yet.</div>;
+/** A group with more charts than this starts closed, and opens this many at a time. */
+const PAGE = 12;
+
+export function TrainingView({ store }: { store: Store }) {
+  const state = stateOf(store);
+  const run = store.run.value;
+  if (!run.model.size && !run.layers.size && !run.histograms.size) {
+    const live = run.status?.state === "tracking" || run.status?.state === "following";
+    return (
+      <div class="sw-empty">
+        {live
+          ? "No training steps yet. Run your loop as it is: charts appear at the first optimizer step."
+          : "This run has no training steps."}
+      </div>
+    );
+  }
+  const matches = matcher(store.search.value);
+  const focus = state.focus.value;
+  return (
+    <div class="sw-training">
+      <Toolbar state={state} />
+      <div class="sw-training-body">
+        <div class="sw-training-charts">
+          <div class="sw-training-grid">
+            {mainCharts(run, focus).map((spec) => (
+              <Chart key={spec.key} state={state} spec={spec} />
+            ))}
+          </div>
+          {groupedCharts(run, focus, matches).map((group) => (
+            <Section key={group.name} state={state} group={group} searching={!!matches} />
+          ))}
+        </div>
+        <div class="sw-training-layers">
+          <Heatmap state={state} />
+          <Distributions state={state} />
+        </div>
+      </div>
+    </div>
+  );
+}
+
+function Section(props: { state: TrainingState; group: Group; searching: boolean }) {
+  const { state, group, searching } = props;
+  const [limit, setLimit] = useState(PAGE);
+  const { name, charts } = group;
+  const open = state.open.value.get(name) ?? (searching || charts.length <= PAGE);
+  return (
+    <section aria-label={name}>
+      <button
+        type="button"
+        class="sw-training-group"
+        aria-expanded={open}
+        onClick={() => setIn(state.open, name, !open)}
+      >
+        {open ? "▾" : "▸"} {name} <small>{charts.length}</small>
+      </button>
+      {open && (
+        <div class="sw-training-grid">
+          {charts.slice(0, limit).map((spec) => (
+            <Chart key={spec.key} state={state} spec={spec} />
+          ))}
+        </div>
+      )}
+      {open && charts.length > limit && (
+        <button type="button" class="sw-button" onClick={() => setLimit(limit + PAGE)}>
+          Show more ({charts.length - limit} left)
+        </button>
+      )}
+    </section>
+  );
+}
+
+function Toolbar({ state }: { state: TrainingState }) {
+  const { store } = state;
+  const [focus, picked, zoom] = [state.focus.value, store.step.value, state.zoom.value];
+  const step = state.cursor.value ?? picked;
+  const zoomBy = (factor: number) => {
+    const [low, high] = state.range.peek();
+    const at = Math.min(Math.max(picked ?? high, low), high);
+    const next = [at + (low - at) * factor, at + (high - at) * factor] as const;
+    state.zoom.value = confined(next, state.extent.peek());
+  };
+  return (
+    <div class="sw-toolbar">
+      <label class="sw-training-smoothing">
+        Smoothing
+        <input
+          type="range"
+          {...{ min: 0, max: 1, step: 0.05 }}
+          value={Math.log(1 - state.smoothing.value) / Math.log(0.01)}
+          aria-valuetext={state.smoothing.value.toFixed(2)}
+          title={`Moving average, weight ${state.smoothing.value.toFixed(2)}`}
+          onInput={(event) => {
+            state.smoothing.value = 1 - 0.01 ** event.currentTarget.valueAsNumber;
+          }}
+        />
+      </label>
+      <span class="sw-training-levels" title="Or drag across a chart; double-click to reset">
+        <button type="button" class="sw-button" onClick={() => zoomBy(0.5)}>
+          Zoom in
+        </button>
+        <button
+          type="button"
+          class="sw-button"
+          disabled={!zoom && picked === null}
+          onClick={() => state.reset()}
+        >
+          Reset
+        </button>
+      </span>
+      {focus && (
+        <button
+          type="button"
+          class="sw-button sw-training-focus"
+          aria-pressed
+          title="Back to the whole model"
+          onClick={() => {
+            store.selected.value = null;
+          }}
+        >
+          <span class="sw-chart-note">
+            <bdi>{focus}</bdi>
+          </span>
+          ✕
+        </button>
+      )}
+      <span class="sw-training-at">{step === null ? "latest values" : `values at ${step}`}</span>
+    </div>
+  );
 }

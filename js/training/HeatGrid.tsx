@@ -1,0 +1,179 @@
+/** The heatmap's canvas, and what the pointer and the keyboard do on it. */
+import { type Signal, useSignal } from "@preact/signals";
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { lineage, parentOf } from "../state/paths";
+import type { Table } from "../state/table";
+import { useSize } from "../ui/useSize";
+import { type Box, begin, useFrame } from "./canvas";
+import { BUILT_IN } from "./catalog";
+import { inkAt, rampPixels, rampStops } from "./colors";
+import { HeatLegend } from "./HeatLegend";
+import { Bands, firstValues, gridOf, scaleOf } from "./heat";
+import type { Layer } from "./layers";
+import { LABEL_HEIGHT, paintCells, paintLabels } from "./paintHeatmap";
+import { cellText, stepsText } from "./readout";
+import { StepOverlay } from "./StepOverlay";
+import { nearestRow } from "./series";
+import type { TrainingState } from "./state";
+
+interface Props {
+  state: TrainingState;
+  metric: string;
+  table: Table;
+  layers: readonly Layer[];
+}
+
+const MARGIN = { top: 6, right: 10, bottom: 19 };
+const SCROLLED_ROW = 15;
+const TALLEST_ROW = 44;
+
+export function HeatGrid({ state, metric, table, layers }: Props) {
+  const { store } = state;
+  const scroller = useRef<HTMLDivElement>(null);
+  const sheet = useRef<HTMLDivElement>(null);
+  const canvas = useRef<HTMLCanvasElement>(null);
+  const { width } = useSize(sheet);
+  const { height } = useSize(scroller);
+  const scrolled = useSignal(0);
+  const pointer = useSignal<number | null>(null);
+
+  const room = Math.max(height - MARGIN.top - MARGIN.bottom, SCROLLED_ROW);
+  const crowded = layers.length * LABEL_HEIGHT > room;
+  const count = crowded && !state.fit.value ? Math.floor(room / SCROLLED_ROW) : layers.length;
+  const start = Math.min(Math.round(scrolled.value / SCROLLED_ROW), layers.length - count);
+  const shown = useMemo(() => layers.slice(start, start + count), [layers, start, count]);
+  const left = Math.round(Math.min(width * 0.32, 150));
+  const box: Box = {
+    ...{ left, top: MARGIN.top, width: Math.max(Math.floor(width - left - MARGIN.right), 1) },
+    height: Math.min(room, count * TALLEST_ROW),
+  };
+
+  const [range, relative, theme] = [state.range.value, state.relative.value, store.theme.value];
+  const bases = useMemo(() => (relative ? firstValues(table) : null), [relative, table]);
+  const bandCount = Math.min(count, Math.floor(box.height));
+  const bands = useMemo(() => new Bands(shown, bandCount, bases), [shown, bandCount, `${bases}`]);
+  const end = BUILT_IN.get(metric)?.sparse ? state.extent.value[1] : 0;
+  const grid = useMemo(
+    () => gridOf(table.rows, bands, range, box.width, end),
+    [table, bands, ...range, box.width, end],
+  );
+  const scale = useMemo(() => scaleOf(grid, relative), [grid]);
+  const stops = rampStops(relative, theme);
+  const ramp = useMemo(() => rampPixels(stops), [relative, theme]);
+
+  // A selection inside a closed module shows on that module's row.
+  const focus = state.focus.value;
+  const selected = useMemo(() => {
+    const around = new Set(lineage(focus));
+    return layers.findLastIndex(({ name }) => around.has(name));
+  }, [layers, focus]);
+  useLayoutEffect(() => {
+    if (selected < 0 || (selected >= start && selected < start + count)) return;
+    scroller.current?.scrollTo({ top: (selected - (count >> 1)) * SCROLLED_ROW });
+  }, [focus, count]);
+
+  useFrame(() => {
+    if (!canvas.current || !width || !height) return;
+    const context = begin(canvas.current, width, height);
+    paintCells(context, box, grid, scale.range ?? [0, 1], ramp);
+    paintLabels(context, box, shown, selected - start, range, inkAt(canvas.current, theme));
+  }, [grid, width, height, selected, theme]);
+
+  const rowAt = ({ clientY }: MouseEvent): number | null => {
+    const y = clientY - (sheet.current?.getBoundingClientRect().top ?? 0) - box.top;
+    return y >= 0 && y < box.height ? Math.floor((y / box.height) * count) : null;
+  };
+  const choose = (layer: Layer | undefined, toggle: boolean) => {
+    if (!layer) return;
+    store.selected.value = layer.name;
+    if (toggle && layer.open !== undefined) store.toggle(layer.name);
+  };
+  const onKeyDown = (event: KeyboardEvent) => {
+    const layer = layers[selected];
+    const parent = () => layers.find(({ name }) => layer && name === parentOf(layer.name));
+    const action = {
+      ArrowDown: () => choose(layers[selected + 1], false),
+      ArrowUp: () => choose(layers[selected - 1], false),
+      ArrowRight: () => choose(layer, layer?.open === false),
+      ArrowLeft: () => (layer?.open ? choose(layer, true) : choose(parent(), false)),
+      Enter: () => choose(layer, true),
+    }[event.key];
+    if (!action) return;
+    action();
+    event.preventDefault();
+    event.stopPropagation();
+  };
+
+  return (
+    <>
+      <div
+        class="sw-heatmap-scroll"
+        ref={scroller}
+        onScroll={(event) => {
+          scrolled.value = event.currentTarget.scrollTop;
+        }}
+      >
+        <div style={{ height: height + (layers.length - count) * SCROLLED_ROW }}>
+          <div
+            class="sw-heatmap-sheet"
+            ref={sheet}
+            style={{ height }}
+            role="application"
+            // biome-ignore lint/a11y/noNoninteractiveTabindex: the arrow keys walk the rows
+            tabIndex={0}
+            aria-label={`Heatmap of ${layers.length} rows. Arrow keys select, open and close.`}
+            data-rows={layers.length}
+            data-step={table.rows.at(-1)?.last}
+            data-lm-suppress-shortcuts
+            onKeyDown={onKeyDown}
+            onPointerMove={(event) => {
+              pointer.value = rowAt(event);
+            }}
+            onPointerLeave={() => {
+              pointer.value = null;
+            }}
+            onClick={(event) => {
+              if (event.target === canvas.current) choose(shown[rowAt(event) ?? -1], true);
+            }}
+          >
+            <canvas ref={canvas} />
+            <StepOverlay
+              {...{ state, box, range }}
+              onPick={(event) => choose(shown[rowAt(event) ?? -1], false)}
+            />
+            <Hover {...{ state, metric, table, box, pointer }} layers={shown} />
+          </div>
+        </div>
+      </div>
+      <HeatLegend {...{ state, scale, stops, crowded }} rows={layers.length} />
+    </>
+  );
+}
+
+/** Kept apart so that a moving pointer redraws nothing else. */
+function Hover(props: Props & { box: Box; pointer: Signal<number | null> }) {
+  const { state, table, layers, box, pointer } = props;
+  const index = pointer.value ?? -1;
+  const layer = layers[index];
+  if (!layer) return null;
+  const step = state.cursor.value;
+  const row = step === null ? table.rows.at(-1) : table.rows[nearestRow(table.rows, step)];
+  if (!row) return null;
+  const size = (at: number) => (row.marks[at] ? Infinity : Math.abs(row.high[at] || 0));
+  const column = layer.columns.reduce((a, b) => (size(b) > size(a) ? b : a));
+  const height = box.height / layers.length;
+  const top = box.top + index * height;
+  const place = top > 62 ? { top: top - 6, translate: "0 -100%" } : { top: top + height + 6 };
+  return (
+    <>
+      <div class="sw-heatmap-hover" style={{ top, height: Math.max(height, 2) }} />
+      <div class="sw-tooltip sw-training-tip" role="tooltip" style={{ ...place, left: box.left }}>
+        <b>{layer.name}</b>
+        <div>
+          {stepsText(row)} · {cellText(row, column) || "no value"}
+          {table.names[column] !== layer.name && `, the largest inside, in ${table.names[column]}`}
+        </div>
+      </div>
+    </>
+  );
+}

@@ -1,0 +1,80 @@
+/** The heatmap's rows: the names in a table as a tree, cut by the drill-down or by the search. */
+import { parentOf } from "../state/paths";
+import type { Table } from "../state/table";
+
+export interface Layer {
+  name: string;
+  label: string;
+  depth: number;
+  /** Undefined for a row with nothing inside it. */
+  open: boolean | undefined;
+  /** Its own column or, for a container that has none, those of the modules in it. */
+  columns: number[];
+}
+
+/** The children of each path, in the order that the names first mention them. */
+export function treeOf(names: readonly string[]): Map<string, string[]> {
+  const children = new Map<string, string[]>([["", []]]);
+  const add = (name: string): void => {
+    if (children.has(name)) return;
+    children.set(name, []);
+    add(parentOf(name));
+    children.get(parentOf(name))?.push(name);
+  };
+  names.forEach(add);
+  return children;
+}
+
+export function layersOf(
+  { names, columns }: Pick<Table, "names" | "columns">,
+  expanded: ReadonlySet<string>,
+  matches: ((name: string) => boolean) | null,
+): Layer[] {
+  const tree = treeOf(names);
+  const columnsOf = (name: string): number[] => {
+    const own = columns.get(name);
+    return own === undefined ? (tree.get(name) ?? []).flatMap(columnsOf) : [own];
+  };
+  const layers: Layer[] = [];
+  // A search lists the outermost matches under their full names, and drills down from there.
+  const visit = (name: string, depth: number): void => {
+    const children = tree.get(name) ?? [];
+    const hidden = !name || (matches && !depth && !matches(name));
+    const open = children.length ? expanded.has(name) : undefined;
+    const label = depth ? name.slice(parentOf(name).length + 1) : name;
+    if (!hidden) layers.push({ name, label, depth, open, columns: columnsOf(name) });
+    if (hidden || open) for (const child of children) visit(child, hidden ? 0 : depth + 1);
+  };
+  visit("", 0);
+  return layers;
+}
+
+/** The open paths after opening one more level of what is shown, or closing the deepest. */
+export function stepLevel(
+  layers: readonly Layer[],
+  expanded: ReadonlySet<string>,
+  deeper: boolean,
+): Set<string> {
+  const next = new Set(expanded);
+  const deepest = layers.reduce(
+    (most, { open, depth }) => (open ? Math.max(most, depth) : most),
+    0,
+  );
+  for (const { name, open, depth } of layers) {
+    if (deeper && open === false) next.add(name);
+    if (!deeper && open && depth === deepest) next.delete(name);
+  }
+  return next;
+}
+
+/** The rows to label when only one in `gap` can be: the selected, then the shallowest. */
+export function labelled(layers: readonly Layer[], gap: number, selected: number): number[] {
+  const order = layers.map((_, i) => i);
+  if (gap <= 1) return order;
+  const rank = (i: number) => (i === selected ? -1 : (layers[i] as Layer).depth);
+  const taken = new Uint8Array(layers.length);
+  const reach = Math.ceil(gap);
+  return order
+    .sort((a, b) => rank(a) - rank(b) || a - b)
+    .filter((i) => !taken[i] && taken.fill(1, Math.max(i - reach + 1, 0), i + reach));
+}

@@ -1,0 +1,56 @@
+/** The Training view's own settings. They are kept per store, so they outlive a tab switch. */
+import { computed, type Signal, signal } from "@preact/signals";
+import type { Run } from "../state/run";
+import type { Store } from "../state/store";
+import { focusOf } from "./focus";
+import type { Range } from "./series";
+
+export class TrainingState {
+  /** The step under the pointer, in whichever chart. */
+  readonly cursor = signal<number | null>(null);
+  readonly zoom = signal<Range | null>(null);
+  readonly smoothing = signal(0);
+  /** The user's choice of axis by chart, and of open groups by name. */
+  readonly log = signal<ReadonlyMap<string, boolean>>(new Map());
+  readonly open = signal<ReadonlyMap<string, boolean>>(new Map());
+  readonly heatMetric = signal("grad_norm");
+  readonly relative = signal(false);
+  /** Whether the heatmap squeezes all its rows in, or scrolls. */
+  readonly fit = signal(true);
+  /** The logged histogram being shown; null for the selection's tensors. */
+  readonly histogram = signal<string | null>(null);
+
+  readonly focus = computed(() => focusOf(this.store.selected.value, this.store.trace.value));
+  readonly extent = computed(() => extentOf(this.store.run.value));
+  readonly range = computed(() => this.zoom.value ?? this.extent.value);
+
+  constructor(readonly store: Store) {}
+
+  /** Back to the whole run, and to following its latest step. */
+  reset(): void {
+    this.zoom.value = null;
+    this.store.step.value = null;
+  }
+}
+
+const states = new WeakMap<Store, TrainingState>();
+
+export function stateOf(store: Store): TrainingState {
+  const state = states.get(store) ?? new TrainingState(store);
+  states.set(store, state);
+  return state;
+}
+
+export function setIn<T>(map: Signal<ReadonlyMap<string, T>>, key: string, value: T): void {
+  map.value = new Map(map.peek()).set(key, value);
+}
+
+/** All the steps that have a value, with half a step to spare at each end. */
+function extentOf(run: Run): Range {
+  let [first, last] = [Infinity, -Infinity];
+  for (const { rows } of [...run.model.values(), ...run.layers.values()]) {
+    first = Math.min(first, rows[0]?.first ?? first);
+    last = Math.max(last, rows.at(-1)?.last ?? last);
+  }
+  return first > last ? [0.5, 1.5] : [first - 0.5, last + 0.5];
+}
