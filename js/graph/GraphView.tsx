@@ -1,5 +1,149 @@
+/**
+ * The Graph view. A trace's structure becomes a flow (flow.ts), a tree of boxes (tree.ts), a scene
+ * for the current expansion (scene.ts), a plan from Graphviz (plan.ts) and a picture that fits the
+ * pane (place.ts). Each stage reruns only when its input changes; a new step reruns only Drawing.
+ */
+import { type Signal, useSignal } from "@preact/signals";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Store } from "../state/store";
+import type { Trace } from "../state/trace";
+import { IconButton } from "../ui/Icon";
+import { type Size, useSize } from "../ui/useSize";
+import { colourScale } from "./colour";
+import { Drawing } from "./Drawing";
+import { downloadPicture } from "./download";
+import { Legend } from "./Legend";
+import { type Measure, measurer } from "./labels";
+import { marksOf, searchVertices } from "./marks";
+import type { Picture } from "./place";
+import type { Gauge } from "./readings";
+import { type GraphState, stateOf } from "./state";
+import { Toolbar } from "./Toolbar";
+import { Tooltip } from "./Tooltip";
+import { usePicture } from "./usePicture";
+import { type Hover, Viewport, ZOOM_STEP } from "./Viewport";
+import "./graph.css";
+
+const BUTTONS_WIDTH = 160;
 
 export function GraphView({ store }: { store: Store }) {
-  return <div class="sw-empty">{store.trace.value?.structure.graphNodes.length ?? 0} nodes</div>;
+  const trace = store.trace.value;
+  const state = stateOf(store);
+  if (trace && state.tree.value?.leaves.length) return <Graph state={state} trace={trace} />;
+  return (
+    <div class="sw-empty">
+      <strong>No graph yet</strong>
+      {trace
+        ? "No op was seen in this step."
+        : "It appears after the model's first forward and backward pass."}
+    </div>
+  );
+}
+
+function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
+  const { store, camera } = state;
+  const view = useRef<HTMLDivElement>(null);
+  const paneElement = useRef<HTMLDivElement>(null);
+  const pane = useSize(paneElement);
+  const [measure, setMeasure] = useState<Measure | null>(null);
+  useLayoutEffect(() => setMeasure(() => view.current && measurer(view.current)), []);
+  useLayoutEffect(() => state.follow(), [store.selected.value]);
+  const { picture, trace, error } = usePicture(state, latest, pane, measure);
+  const hover = useSignal<Hover>(null);
+
+  const flow = picture?.plan.scene.tree.flow;
+  const [metric, theme, search] = [store.metric.value, store.theme.value, store.search.value];
+  const direction = state.direction.value ?? (trace.bwd.some(Boolean) ? "bwd" : "fwd");
+  const gauge = flow && { flow, trace, direction, metric };
+  const first = store.run.value.traces[0] ?? trace;
+  const scale = useMemo(
+    () => colourScale([first, trace], direction, metric, theme),
+    [first, trace, direction, metric, theme],
+  );
+  const isCurrent = flow === state.tree.value?.flow;
+  const selection = isCurrent ? state.selection.value : null;
+  const found = useMemo(() => (flow ? searchVertices(flow, search) : null), [flow, search]);
+  const marks = useMemo(
+    () => picture && marksOf(picture, selection, found),
+    [picture, selection, found],
+  );
+  const [saved, cursor] = [state.saved.value, { key: state.anchor.value, id: state.cursorId }];
+  const notice = error
+    ? `The graph could not be laid out: ${error.message}`
+    : noticeOf(trace, picture);
+  const download = () => {
+    const name = `${store.run.peek().status?.model.name || "graph"}-step-${trace.step}`;
+    if (view.current && picture) downloadPicture(view.current, picture, name);
+  };
+
+  return (
+    <div class="sw-graph" ref={view}>
+      <Toolbar state={state} direction={direction} found={isCurrent ? found : null} />
+      {notice && (
+        <div class="sw-graph-notice" role="status">
+          {notice}
+        </div>
+      )}
+      <div class="sw-graph-pane" ref={paneElement} aria-busy={!picture && !error}>
+        {picture && gauge && marks ? (
+          <>
+            <Viewport {...{ state, picture, hover }}>
+              <Drawing {...{ picture, gauge, scale, marks, saved, cursor }} />
+            </Viewport>
+            <Hovered {...{ hover, picture, gauge, saved, pane }} />
+          </>
+        ) : (
+          !error && <div class="sw-empty">Laying out…</div>
+        )}
+      </div>
+      <div class="sw-graph-footer">
+        {gauge && measure && (
+          <Legend {...{ gauge, scale, measure }} width={pane.width - BUTTONS_WIDTH} />
+        )}
+        <span class="sw-spacer" />
+        <IconButton icon="minus" label="Zoom out" onClick={() => camera.zoomBy(1 / ZOOM_STEP)} />
+        <IconButton icon="plus" label="Zoom in" onClick={() => camera.zoomBy(ZOOM_STEP)} />
+        <IconButton icon="fit" label="Fit the graph" onClick={() => camera.fit()} />
+        <button
+          type="button"
+          class="sw-button"
+          title="Download as SVG"
+          disabled={!picture}
+          onClick={download}
+        >
+          ↓ SVG
+        </button>
+      </div>
+    </div>
+  );
+}
+
+interface HoveredProps {
+  hover: Signal<Hover>;
+  picture: Picture;
+  gauge: Gauge;
+  saved: boolean;
+  pane: Size;
+}
+
+/** Apart from the rest, so that moving the pointer redraws only the tooltip. */
+function Hovered({ hover: { value: hover }, picture, ...rest }: HoveredProps) {
+  return hover && picture.rects.has(hover.item) ? <Tooltip {...hover} {...rest} /> : null;
+}
+
+/** Why the picture is not what was asked for. */
+function noticeOf({ structure, bwd }: Trace, picture: Picture | null): string | null {
+  const [refused, ...more] = picture?.plan.refused ?? [];
+  if (refused) {
+    const which = more.length
+      ? `${refused.title} and ${more.length} more stay`
+      : `${refused.title} stays`;
+    return `${which} folded: too much to lay out at once. Close other boxes, or show one module alone.`;
+  }
+  if (structure.graphNodes.length) return null;
+  if (bwd.some(Boolean))
+    return "This step's autograd graph was not recorded, so these are its forward ops.";
+  return structure.nodes.some(({ kind, requiresGrad }) => kind === "activation" && requiresGrad)
+    ? "No backward pass ran in this step, so these are its forward ops, with no gradients."
+    : "No op here requires a gradient (no_grad, or all is frozen), so there is no autograd graph.";
 }

@@ -1,0 +1,143 @@
+/** A picture as SVG. Only this is redrawn when a step brings new values. */
+import type { ComponentChildren } from "preact";
+import { Card } from "./Card";
+import type { ColourScale } from "./colour";
+import { looksOf, savedNotes, shapeText, subtitleOf, titleOf } from "./labels";
+import type { Marks, Relation } from "./marks";
+import { HEADER, type Picture, type PlacedStrand, type Rect } from "./place";
+import { type Gauge, readCard, shapeOf } from "./readings";
+import type { Item } from "./tree";
+
+interface DrawingProps {
+  picture: Picture;
+  gauge: Gauge;
+  scale: ColourScale;
+  marks: Marks;
+  saved: boolean;
+  /** The item that the keyboard is on, and the element id that tells screen readers so. */
+  cursor: { key: string | null; id: string };
+}
+
+/** Wires overlap where they share a lane, so the ones that matter go on top. */
+const LAYERS: readonly Relation[] = ["unrelated", undefined, "before", "after"];
+
+export function Drawing({ picture, gauge, scale, marks, saved, cursor }: DrawingProps) {
+  const { flow, trace, direction } = gauge;
+  const notesOf = (item: Item) => (saved ? savedNotes(flow, trace, item) : []);
+  const placed = (item: Item, { x, y }: Rect, children: ComponentChildren) => (
+    // biome-ignore lint/a11y/useSemanticElements: SVG has no button element
+    <g
+      key={item.key}
+      class="sw-graph-item"
+      role="button"
+      id={item.key === cursor.key ? cursor.id : undefined}
+      aria-label={nameOf(gauge, item)}
+      aria-expanded={item.children.length ? picture.open.has(item) : undefined}
+      aria-current={marks.item(item) === "selected"}
+      data-key={item.key}
+      data-kind={looksOf(flow, item)}
+      data-relation={marks.item(item)}
+      data-match={marks.matches(item) || undefined}
+      transform={`translate(${x} ${y})`}
+    >
+      {children}
+    </g>
+  );
+  const items = [...picture.rects];
+  const strands = Map.groupBy(picture.strands, ({ strand }) => marks.strand(strand));
+  return (
+    <g class="sw-graph-drawing">
+      <g>
+        {items.map(([item, rect]) => {
+          if (!picture.open.has(item)) return null;
+          const subtitle = subtitleOf(flow, item, notesOf(item));
+          const canFocus = item.kind === "module" && item !== picture.plan.scene.focus;
+          return placed(item, rect, <Frame {...{ item, rect, subtitle, canFocus }} />);
+        })}
+      </g>
+      {LAYERS.map((relation) => (
+        <g key={relation ?? ""} class="sw-graph-wires" data-relation={relation}>
+          {strands.get(relation)?.map((strand, i) => (
+            <Wire key={i} placed={strand} gauge={gauge} picture={picture} />
+          ))}
+        </g>
+      ))}
+      <g>
+        {items.map(([item, rect]) => {
+          if (picture.open.has(item)) return null;
+          const facts = { item, looks: looksOf(flow, item), reading: readCard(gauge, item) };
+          const look = { width: rect.width, notes: notesOf(item), scale, direction };
+          return placed(item, rect, <Card {...facts} {...look} />);
+        })}
+      </g>
+    </g>
+  );
+}
+
+/** A module's path or a tensor's id, as the other views name them. */
+export function nameOf({ flow }: Gauge, item: Item): string {
+  if (item.kind === "module") return item.path;
+  if (item.kind === "repeat") return `${item.title} × ${item.members.length}`;
+  const vertex = item.kind === "vertex" ? flow.vertices[item.vertices[0] ?? -1] : undefined;
+  if (vertex?.role === "output") return item.title;
+  return flow.structure.nodes[vertex?.row ?? -1]?.id ?? item.title;
+}
+
+interface FrameProps {
+  item: Item;
+  rect: Rect;
+  subtitle: string;
+  canFocus: boolean;
+}
+
+function Frame({ item, rect: { width, height }, subtitle, canFocus }: FrameProps) {
+  return (
+    <>
+      <rect class="sw-graph-frame" {...{ width, height }} rx={9} />
+      <rect class="sw-graph-header" width={width} height={HEADER} rx={9} />
+      <path class="sw-graph-minus" d="M10 12.5h7" />
+      <text class="sw-graph-heading" x={22} y={16.5}>
+        {titleOf(item)}
+        <tspan class="sw-graph-note" dx={6}>
+          {subtitle}
+        </tspan>
+      </text>
+      {canFocus && (
+        <g class="sw-graph-focus" transform={`translate(${width - HEADER} 0)`}>
+          <title>Show only this module (F)</title>
+          <rect width={HEADER} height={HEADER} rx={9} />
+          <path d="M7 11V8h3M14 8h3v3M17 14v3h-3M10 17H7v-3" />
+        </g>
+      )}
+    </>
+  );
+}
+
+function Wire({
+  placed,
+  gauge,
+  picture,
+}: { placed: PlacedStrand } & Pick<DrawingProps, "gauge" | "picture">) {
+  const { strand, origin, path, start, end, labelled } = placed;
+  const { flow, trace } = gauge;
+  const shape = shapeText(shapeOf(flow, trace, strand.wire.vertex));
+  const arrives = strand.to && !picture.open.has(strand.to);
+  const blocked =
+    strand.wire.kind !== "stopped" && strand.edges.every(([, to]) => flow.vertices[to]?.stop);
+  const head = blocked ? "m-5 -6h2.5v12h-2.5Z" : "l-6 -3v6Z";
+  return (
+    <g data-kind={strand.wire.kind} transform={`translate(${origin.x} ${origin.y})`}>
+      <path class="sw-graph-wire" d={path}>
+        <title>{`${strand.wire.source.title} ${shape}`}</title>
+      </path>
+      {arrives && (
+        <path class="sw-graph-arrow" data-blocked={blocked} d={`M${end.x} ${end.y}${head}`} />
+      )}
+      {labelled && (
+        <text class="sw-graph-shape" x={start.x + 5} y={start.y - 5}>
+          {shape}
+        </text>
+      )}
+    </g>
+  );
+}

@@ -1,0 +1,99 @@
+/** The breadcrumb, and the choices of what the graph shows. */
+import type { Signal } from "@preact/signals";
+import type { Direction } from "../state/protocol";
+import { formatInteger } from "../ui/format";
+import { Select } from "../ui/Select";
+import type { GraphState } from "./state";
+import { boxesAround, type Item } from "./tree";
+
+const COLOURS = { bwd: "Gradients", fwd: "Forward values" };
+
+interface ToolbarProps {
+  state: GraphState;
+  direction: Direction;
+  /** The vertices that the search finds. */
+  found: readonly number[] | null;
+}
+
+export function Toolbar({ state, direction, found }: ToolbarProps) {
+  return (
+    <div class="sw-toolbar sw-graph-toolbar">
+      <Breadcrumb state={state} />
+      {found && <NextMatch state={state} found={found} />}
+      <Select
+        label="Colour by"
+        value={direction}
+        options={COLOURS}
+        onChange={(choice) => {
+          state.direction.value = choice;
+        }}
+      />
+      <Toggle on={state.saved} label="Saved" hint="Show what each op saves for backward" />
+      <Toggle
+        on={state.bookkeeping}
+        label="All nodes"
+        hint="Also show views, transposes, buffers and masks, with grad_fn names"
+      />
+    </div>
+  );
+}
+
+function Toggle({ on, label, hint }: { on: Signal<boolean>; label: string; hint: string }) {
+  const flip = () => {
+    on.value = !on.value;
+  };
+  return (
+    <button type="button" class="sw-button" title={hint} aria-pressed={on.value} onClick={flip}>
+      {label}
+    </button>
+  );
+}
+
+/** The modules down to the selection. A click shows only that one. */
+function Breadcrumb({ state }: { state: GraphState }) {
+  const focus = state.focus.value;
+  const trailOf = (item: Item | null | undefined) => (item ? [item, ...boxesAround(item)] : []);
+  const selected = trailOf(state.selectedItem());
+  const trail = (!focus || selected.includes(focus) ? selected : trailOf(focus))
+    .filter(({ kind, parent }) => kind === "module" && parent)
+    .reverse();
+  const crumb = (box: Item | null, text: string) => (
+    <button
+      key={box?.key}
+      type="button"
+      aria-current={box === focus}
+      title={box ? `Show only ${box.path}` : "Show the whole graph"}
+      onClick={() => {
+        state.focusKey.value = box?.key ?? null;
+      }}
+    >
+      {text}
+    </button>
+  );
+  return (
+    <nav class="sw-graph-crumbs" aria-label="Module in focus">
+      {crumb(null, state.store.run.value.status?.model.name || "Whole graph")}
+      {trail.map((box) => crumb(box, box.path.slice(box.path.lastIndexOf(".") + 1)))}
+    </nav>
+  );
+}
+
+function NextMatch({ state, found }: { state: GraphState; found: readonly number[] }) {
+  const flow = state.tree.value?.flow;
+  const idOf = (v: number) => flow?.structure.nodes[flow.vertices[v]?.row ?? -1]?.id ?? [];
+  const ids = [...new Set(found.flatMap(idOf))];
+  const at = ids.indexOf(state.store.selected.value ?? "");
+  const next = ids[(at + 1) % ids.length];
+  const count = `${at < 0 ? "" : `${at + 1} of `}${formatInteger(ids.length)}`;
+  return (
+    <button
+      type="button"
+      class="sw-button"
+      title="Go to the next match"
+      disabled={next === undefined}
+      onClick={() => next !== undefined && state.store.reveal(next)}
+    >
+      {next === undefined ? "No match" : `${count} found ›`}
+    </button>
+  );
+}
