@@ -16,6 +16,8 @@ interface Props {
   spec: ChartSpec;
 }
 
+const SHOWS_SKIPS = new Set(["loss", "grad_norm", "loss_scale"]);
+
 export function Chart({ state, spec }: Props) {
   const area = useRef<HTMLDivElement>(null);
   const host = useRef<HTMLDivElement>(null);
@@ -33,7 +35,9 @@ export function Chart({ state, spec }: Props) {
 
   const [range, smoothing] = [state.range.value, state.smoothing.value];
   const theme = state.store.theme.value;
-  const skipped = state.store.run.value.model.get("skipped");
+  const skipped = SHOWS_SKIPS.has(spec.key)
+    ? state.store.run.value.model.get("skipped")
+    : undefined;
   const log = state.log.value.get(spec.key) ?? prefersLog(spec);
   const tickCount = Math.max(Math.floor(height / 24), 3);
   const picture = useMemo(

@@ -1,9 +1,9 @@
 /** How the selection's values, or a logged histogram, are distributed at each captured step. */
 import { useSignal } from "@preact/signals";
 import { useMemo, useRef } from "preact/hooks";
-import { formatNumber } from "../ui/format";
+import { formatInteger, formatNumber, formatShare } from "../ui/format";
 import { useSize } from "../ui/useSize";
-import { begin, useFrame } from "./canvas";
+import { begin, px, useFrame } from "./canvas";
 import { inkAt } from "./colors";
 import { loggedSlice, PARTS, quantile, type Slice, slicesOf, sum } from "./distribution";
 import { paintSlices, sliceBox } from "./paintSlices";
@@ -93,7 +93,7 @@ function Strip({ state, title, color, slices, exponents }: StripProps) {
   };
   return (
     <figure aria-label={title} data-slices={slices.length}>
-      {exponents && <figcaption style={{ paddingLeft: box.left }}>{title}</figcaption>}
+      {exponents && <figcaption style={px({ paddingLeft: box.left })}>{title}</figcaption>}
       <div
         class="sw-chart-area"
         ref={area}
@@ -113,11 +113,12 @@ function Strip({ state, title, color, slices, exponents }: StripProps) {
         <canvas ref={canvas} />
         {slice && (
           <div
-            class="sw-steps-drag"
-            style={{
-              ...{ top: box.top, height: box.height, width: box.width / slices.length },
+            class="sw-overlay-drag"
+            style={px({
+              ...box,
+              width: box.width / slices.length,
               left: box.left + (hovered.value * box.width) / slices.length,
-            }}
+            })}
           />
         )}
       </div>
@@ -129,10 +130,10 @@ function Strip({ state, title, color, slices, exponents }: StripProps) {
 function Summary({ title, slice, exponents }: { title: string; slice: Slice; exponents: boolean }) {
   const at = (share: number) => {
     const edge = quantile(slice, share);
-    return formatNumber(Number((exponents ? 2 ** edge : edge).toPrecision(2)));
+    return formatNumber(exponents ? 2 ** edge : edge, 2);
   };
   const binned = sum(slice.counts);
-  const zeros = (100 * slice.zeros) / (binned + slice.zeros + slice.nonFinite);
+  const zeros = slice.zeros / (binned + slice.zeros + slice.nonFinite);
   return (
     <div class="sw-tooltip sw-training-tip" role="tooltip">
       <b>
@@ -143,8 +144,8 @@ function Summary({ title, slice, exponents }: { title: string; slice: Slice; exp
           median ≈ {at(0.5)} · 90% in {at(0.05)} – {at(0.95)}
         </div>
       )}
-      {zeros > 0 && <div>besides {formatNumber(zeros)}% zeros</div>}
-      {slice.nonFinite > 0 && <div>{slice.nonFinite.toLocaleString("en")} NaN or inf</div>}
+      {zeros > 0 && <div>besides {formatShare(zeros)} zeros</div>}
+      {slice.nonFinite > 0 && <div>{formatInteger(slice.nonFinite)} NaN or inf</div>}
     </div>
   );
 }

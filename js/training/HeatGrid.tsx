@@ -4,13 +4,13 @@ import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import { lineage, parentOf } from "../state/paths";
 import type { Table } from "../state/table";
 import { useSize } from "../ui/useSize";
-import { type Box, begin, useFrame } from "./canvas";
+import { type Box, begin, px, useFrame } from "./canvas";
 import { BUILT_IN } from "./catalog";
 import { inkAt, rampPixels, rampStops } from "./colors";
 import { HeatLegend } from "./HeatLegend";
 import { Bands, firstValues, gridOf, scaleOf } from "./heat";
 import type { Layer } from "./layers";
-import { LABEL_HEIGHT, paintCells, paintLabels } from "./paintHeatmap";
+import { LABEL_HEIGHT, labelWidth, paintCells, paintLabels } from "./paintHeatmap";
 import { cellText, stepsText } from "./readout";
 import { StepOverlay } from "./StepOverlay";
 import { nearestRow } from "./series";
@@ -25,7 +25,7 @@ interface Props {
 
 const MARGIN = { top: 6, right: 10, bottom: 19 };
 const SCROLLED_ROW = 15;
-const TALLEST_ROW = 44;
+const TALLEST_ROW = 64;
 
 export function HeatGrid({ state, metric, table, layers }: Props) {
   const { store } = state;
@@ -42,7 +42,9 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
   const count = crowded && !state.fit.value ? Math.floor(room / SCROLLED_ROW) : layers.length;
   const start = Math.min(Math.round(scrolled.value / SCROLLED_ROW), layers.length - count);
   const shown = useMemo(() => layers.slice(start, start + count), [layers, start, count]);
-  const left = Math.round(Math.min(width * 0.32, 150));
+  const squeezed = crowded && state.fit.value;
+  const labels = useMemo(() => labelWidth(layers, squeezed), [layers, squeezed]);
+  const left = Math.round(Math.min(width * (squeezed ? 0.25 : 0.38), labels));
   const box: Box = {
     ...{ left, top: MARGIN.top, width: Math.max(Math.floor(width - left - MARGIN.right), 1) },
     height: Math.min(room, count * TALLEST_ROW),
@@ -101,7 +103,6 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
     if (!action) return;
     action();
     event.preventDefault();
-    event.stopPropagation();
   };
 
   return (
@@ -113,18 +114,17 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
           scrolled.value = event.currentTarget.scrollTop;
         }}
       >
-        <div style={{ height: height + (layers.length - count) * SCROLLED_ROW }}>
+        <div style={px({ height: height + (layers.length - count) * SCROLLED_ROW })}>
           <div
             class="sw-heatmap-sheet"
             ref={sheet}
-            style={{ height }}
+            style={px({ height })}
             role="application"
             // biome-ignore lint/a11y/noNoninteractiveTabindex: the arrow keys walk the rows
             tabIndex={0}
             aria-label={`Heatmap of ${layers.length} rows. Arrow keys select, open and close.`}
             data-rows={layers.length}
             data-step={table.rows.at(-1)?.last}
-            data-lm-suppress-shortcuts
             onKeyDown={onKeyDown}
             onPointerMove={(event) => {
               pointer.value = rowAt(event);
@@ -163,11 +163,15 @@ function Hover(props: Props & { box: Box; pointer: Signal<number | null> }) {
   const column = layer.columns.reduce((a, b) => (size(b) > size(a) ? b : a));
   const height = box.height / layers.length;
   const top = box.top + index * height;
-  const place = top > 62 ? { top: top - 6, translate: "0 -100%" } : { top: top + height + 6 };
+  const place = px({ left: box.left, top: top > 62 ? top - 6 : top + height + 6 });
   return (
     <>
-      <div class="sw-heatmap-hover" style={{ top, height: Math.max(height, 2) }} />
-      <div class="sw-tooltip sw-training-tip" role="tooltip" style={{ ...place, left: box.left }}>
+      <div class="sw-heatmap-hover" style={px({ top, height: Math.max(height, 2) })} />
+      <div
+        class="sw-tooltip sw-training-tip"
+        role="tooltip"
+        style={{ ...place, translate: top > 62 ? "0 -100%" : "0" }}
+      >
         <b>{layer.name}</b>
         <div>
           {stepsText(row)} · {cellText(row, column) || "no value"}

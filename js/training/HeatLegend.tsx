@@ -1,4 +1,4 @@
-import { formatNumber } from "../ui/format";
+import { formatInteger, formatNumber } from "../ui/format";
 import type { Scale } from "./heat";
 import { CODES } from "./paintHeatmap";
 import type { TrainingState } from "./state";
@@ -45,7 +45,7 @@ export function HeatLegend({ state, scale, stops, rows, crowded }: Props) {
             state.fit.value = !state.fit.value;
           }}
         >
-          Fit {rows.toLocaleString("en")} rows
+          Fit {formatInteger(rows)} rows
         </button>
       )}
     </div>

@@ -1,12 +1,13 @@
 /** The layers × steps panel: which metric, how deep, and in what colours. */
-import { useMemo } from "preact/hooks";
+import { useLayoutEffect, useMemo } from "preact/hooks";
 import type { Run } from "../state/run";
 import type { Table } from "../state/table";
+import { IconButton, type IconName } from "../ui/Icon";
 import { BUILT_IN, families } from "./catalog";
 import { matcher } from "./focus";
 import { HeatGrid } from "./HeatGrid";
 import { joinTables } from "./heat";
-import { layersOf, stepLevel, treeOf } from "./layers";
+import { firstLevels, layersOf, stepLevel, treeOf } from "./layers";
 import type { TrainingState } from "./state";
 
 /** A reader for each per-layer metric, the logged ones included. */
@@ -33,21 +34,21 @@ export function Heatmap({ state }: { state: TrainingState }) {
     () => (table ? layersOf(table, expanded, matcher(search)) : []),
     [table?.names, expanded, search],
   );
+  useLayoutEffect(() => {
+    if (!table || state.opened) return;
+    state.opened = true;
+    if (!run.traces.length && !expanded.size) store.expanded.value = firstLevels(table);
+  }, [!table]);
   if (!table) return null;
 
-  const button = (label: string, title: string, enabled: boolean, next: () => Set<string>) => (
-    <button
-      type="button"
-      class="sw-button"
-      title={title}
-      aria-label={title}
+  const button = (icon: IconName, label: string, enabled: boolean, next: () => Set<string>) => (
+    <IconButton
+      {...{ icon, label }}
       disabled={!enabled}
       onClick={() => {
         store.expanded.value = next();
       }}
-    >
-      {label}
-    </button>
+    />
   );
   const [anyOpen, anyClosed] = [true, false].map((is) => layers.some(({ open }) => open === is));
   const everything = () => {
@@ -83,9 +84,9 @@ export function Heatmap({ state }: { state: TrainingState }) {
           Relative
         </button>
         <span class="sw-training-levels">
-          {button("−", "Close one level", !!anyOpen, () => stepLevel(layers, expanded, false))}
-          {button("+", "Open one level", !!anyClosed, () => stepLevel(layers, expanded, true))}
-          {button("All", "Open every module", !!anyClosed, everything)}
+          {button("minus", "Close one level", !!anyOpen, () => stepLevel(layers, expanded, false))}
+          {button("plus", "Open one level", !!anyClosed, () => stepLevel(layers, expanded, true))}
+          {button("unfold", "Open every module", !!anyClosed, everything)}
         </span>
       </div>
       {layers.length ? (

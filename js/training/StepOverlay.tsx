@@ -1,7 +1,7 @@
 /** The pointer's part in anything with a step axis: one cursor, one zoom, and picking a step. */
 import { useSignal } from "@preact/signals";
 import { confined, share } from "./axis";
-import type { Box } from "./canvas";
+import { type Box, px } from "./canvas";
 import type { Range } from "./series";
 import type { TrainingState } from "./state";
 
@@ -36,8 +36,8 @@ export function StepOverlay({ state, box, range, onPick }: Props) {
   return (
     // biome-ignore lint/a11y/noStaticElementInteractions: the toolbar and step slider do the same by keyboard
     <div
-      class="sw-steps"
-      style={{ left: box.left, top: box.top, width: box.width, height: box.height }}
+      class="sw-overlay"
+      style={px(box)}
       onPointerDown={(event) => {
         if (event.button) return;
         event.currentTarget.setPointerCapture(event.pointerId);
@@ -78,11 +78,11 @@ export function StepOverlay({ state, box, range, onPick }: Props) {
         event.preventDefault();
       }}
     >
-      {line(state.store.step.value, "sw-steps-picked")}
-      {line(state.cursor.value, "sw-steps-cursor")}
+      {line(state.store.step.value, "sw-overlay-picked")}
+      {line(state.cursor.value, "sw-overlay-cursor")}
       {dragged && (
         <div
-          class="sw-steps-drag"
+          class="sw-overlay-drag"
           style={{ left: percent(span[0]), right: `${(1 - share(range, span[1])) * 100}%` }}
         />
       )}

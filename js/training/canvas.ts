@@ -10,6 +10,11 @@ export interface Box {
   height: number;
 }
 
+/** A style from lengths in pixels. */
+export function px(lengths: object): Record<string, string> {
+  return Object.fromEntries(Object.entries(lengths).map(([name, size]) => [name, `${size}px`]));
+}
+
 /** Draws in the next frame. A later change cancels it, so a hidden tab builds up no queue. */
 export function useFrame(draw: () => void, inputs: readonly unknown[]): void {
   useLayoutEffect(() => {

@@ -54,8 +54,8 @@ export function builtInChart(run: Run, metric: string, focus: string): ChartSpec
   const lines: Line[] = [{ label: facts.title, table, name, color: facts.color }];
   const unclipped = metric === "grad_norm" && tables.get("grad_norm_unclipped");
   if (unclipped && differ(table, unclipped, name)) {
-    lines[0] = { label: "after clipping", table, name, color: facts.color };
-    lines.push({ label: "before", table: unclipped, name, color: 7 });
+    lines[0] = { label: "clipped", table, name, color: facts.color };
+    lines.push({ label: "unclipped", table: unclipped, name, color: 7 });
   }
   return { ...facts, key: metric, note: name, lines };
 }

@@ -67,6 +67,17 @@ export function stepLevel(
   return next;
 }
 
+/** The levels to open at first, for a model whose ops were never seen: about a screen of rows. */
+export function firstLevels(table: Pick<Table, "names" | "columns">): Set<string> {
+  for (let open = new Set<string>(); ; ) {
+    const layers = layersOf(table, open, null);
+    const next = stepLevel(layers, open, true);
+    const tooMany = layers.length > 4 && layersOf(table, next, null).length > 24;
+    if (tooMany || next.size === open.size) return open;
+    open = next;
+  }
+}
+
 /** The rows to label when only one in `gap` can be: the selected, then the shallowest. */
 export function labelled(layers: readonly Layer[], gap: number, selected: number): number[] {
   const order = layers.map((_, i) => i);

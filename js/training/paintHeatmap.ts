@@ -17,6 +17,13 @@ export const CODES = [
   { code: ZERO, label: "0", color: MARK_COLORS.zero },
 ];
 
+/** About the room that the longest label needs. Squeezed rows go by their full names. */
+export function labelWidth(layers: readonly Layer[], squeezed: boolean): number {
+  const needed = ({ name, label, depth }: Layer) =>
+    squeezed ? name.length * 6.5 : depth * INDENT + CARET + label.length * 6.5;
+  return layers.reduce((most, layer) => Math.max(most, needed(layer)), 40) + 12;
+}
+
 export function paintCells(
   context: CanvasRenderingContext2D,
   box: Box,

@@ -33,8 +33,8 @@ export interface Settings {
   skipped?: Table | undefined;
 }
 
-const UNITS = { bytes: [" MB", 2 ** 20], seconds: [" ms", 1e-3] } as const;
-const LARGE_UNITS = { bytes: [" GB", 2 ** 30], seconds: [" s", 1] } as const;
+const UNITS = { bytes: [" MiB", 2 ** 20], seconds: [" ms", 1e-3] } as const;
+const LARGE_UNITS = { bytes: [" GiB", 2 ** 30], seconds: [" s", 1] } as const;
 
 /** Log for a metric that asks for it, or whose values are positive and span many decades. */
 export function prefersLog(spec: ChartSpec): boolean {

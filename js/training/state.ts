@@ -19,6 +19,8 @@ export class TrainingState {
   readonly fit = signal(true);
   /** The logged histogram being shown; null for the selection's tensors. */
   readonly histogram = signal<string | null>(null);
+  /** Whether the heatmap has had its one chance to open the tree. */
+  opened = false;
 
   readonly focus = computed(() => focusOf(this.store.selected.value, this.store.trace.value));
   readonly extent = computed(() => extentOf(this.store.run.value));
