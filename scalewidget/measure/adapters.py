@@ -9,6 +9,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from . import torch_private
+from .chunks import distinct, flattened, split
 from .results import Unmeasured
 
 
@@ -24,6 +26,13 @@ class Elements(NamedTuple):
 
     parts: list[Tensor]
     implicit_zeros: int = 0
+
+    def chunks(self) -> Iterator[tuple[Tensor, int]]:
+        """Flat chunks, each with the number of times that its values occur."""
+        for part in self.parts:
+            view, repeat = distinct(part)
+            for chunk in split(view):
+                yield flattened(chunk), repeat
 
 
 _QUANTISED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
@@ -63,16 +72,20 @@ def _regular_size(nested: Tensor, dim: int) -> int:
         return -1
 
 
-def elements(tensor: Tensor) -> Elements | Unmeasured:
+def elements(tensor: Tensor, *, any_dtype: bool = False) -> Elements | Unmeasured:
     """Call this under `plain_ops`. The parts are detached, and share memory where they can."""
+    if not (any_dtype or is_measurable(tensor)):
+        return Unmeasured("It holds no floating-point values.")
     if is_lazy(tensor):
         return Unmeasured("Not initialised yet.")
     if torch_private.is_transformed(tensor):
         return Unmeasured("Inside a torch.func transform, where values can't be read.")
     if torch_private.overrides_dispatch(tensor):
-        return _of_subclass(tensor)
+        return _of_subclass(tensor, any_dtype)
     if tensor.is_meta:
         return Unmeasured("A meta tensor has no values.")
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return Unmeasured("A CUDA graph is being recorded, so there are no values yet.")
     if torch_private.is_symbolic_zero(tensor):
         return Elements([], tensor.numel())
     tensor = tensor.detach()
@@ -100,12 +113,12 @@ def _is_backed(tensor: Tensor) -> bool:
     return bool(last * tensor.element_size() < held)
 
 
-def _of_subclass(tensor: Tensor) -> Elements | Unmeasured:
+def _of_subclass(tensor: Tensor, any_dtype: bool) -> Elements | Unmeasured:
     if torch_private.is_fake_tensor(tensor):
         return Unmeasured("A fake tensor has no values.")
     shard = torch_private.local_shard(tensor)
     if shard is not None:
-        return elements(shard)
+        return elements(shard, any_dtype=any_dtype)
     with torch_private.subclass_ops():
         parts = _jagged_parts(tensor) if tensor.is_nested else _decoded(tensor)
     if parts is None:

@@ -41,20 +41,12 @@ def split(tensor: Tensor) -> Iterator[Tensor]:
         yield tensor
 
 
-def is_flat(tensor: Tensor) -> bool:
-    """Whether the tensor's memory is simply its values, one after another, in a native dtype."""
-    return tensor.dtype in NATIVE and tensor.is_contiguous() and not tensor.is_neg()
-
-
 def flattened(chunk: Tensor) -> Tensor:
     """The chunk as a flat vector. Complex numbers become their magnitudes."""
     if chunk.is_complex():
-        chunk = widened(chunk).abs()
+        # In the device's widest type, where |z| can't overflow.
+        chunk = chunk.to(torch.complex64 if chunk.is_mps else torch.complex128).abs()
     elif chunk.dtype not in NATIVE:
-        chunk = chunk.float()
+        narrow = chunk.is_floating_point() or chunk.is_mps
+        chunk = chunk.float() if narrow else chunk.double()
     return chunk.resolve_neg().contiguous().view(-1)
-
-
-def widened(chunk: Tensor) -> Tensor:
-    """A complex chunk in the widest type of its device, where |z| can't overflow."""
-    return chunk.to(torch.complex64 if chunk.is_mps else torch.complex128)

@@ -1,37 +1,131 @@
-"""Keeps the weights from before an optimizer step, to measure how far the step moved them."""
+"""Keeps the weights from before an optimizer step, to measure exactly how far it moved them.
+
+Copies of everything would double the memory of a large model's weights. So copies stay in memory
+up to a budget, CPU tensors past it go to a temporary file, and whatever still doesn't fit takes
+its turn on a later step. A weight too large for either has a turn to itself, unless it is more
+than half of the model.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from ..data.records import ABSENT
-from .meter import Meter, Norms
-from .results import Pending
+from .adapters import elements
+from .chunks import NATIVE, flattened, memory_order, split
+from .meter import Meter
+from .norms import Norms, NormSums
+from .results import Pending, Unmeasured
+from .spill import Spill
 from .torch_private import plain_ops
+
+#: The budget is this many bytes or a quarter of the weights, whichever is more.
+MEMORY_FLOOR = 64 << 20
+SPILL_LIMIT = 2 << 30
+
+
+class _Copy(NamedTuple):
+    #: What the weight must still be like, for the difference to mean anything.
+    signature: tuple[torch.Size, torch.dtype, torch.device]
+    #: The order in which its dimensions were walked.
+    order: list[int]
+    #: The values, or their offset in the file.
+    place: Tensor | int
 
 
 class WeightCopies:
+    """Call `take` before the step and `distances` after it, with the same list."""
+
     def __init__(self, meter: Meter) -> None:
-        self._meter = meter
-        self._copies: dict[int, Tensor] = {}
+        #: Whether the last `take` left some weight out.
         self.partial = False
+        self._meter = meter
+        self._copies: dict[int, _Copy] = {}
+        self._spill = Spill(SPILL_LIMIT)
+        self._first = 0
 
     def take(self, params: Sequence[Tensor | None]) -> None:
+        self.close()
         with plain_ops():
-            self._copies = {i: p.clone() for i, p in enumerate(params) if p is not None}
+            sizes = {i: w.nbytes for i, w in enumerate(map(_values, params)) if w is not None}
+            total = sum(sizes.values())
+            room = max(MEMORY_FLOOR, total // 4)
+            turns = sorted(sizes, key=lambda index: index < self._first)
+            for index in turns:
+                size, weight = sizes[index], _values(params[index])
+                if weight is None:
+                    continue
+                order = memory_order(weight)
+                view = weight.permute(order)
+                place: Tensor | int | None = None
+                if size > room and weight.is_cpu and weight.dtype in NATIVE:
+                    place = self._spill.write(_chunks(view), size)
+                if place is None and (size <= room or (index == turns[0] and size <= total // 2)):
+                    with suppress(RuntimeError):  # the device has no memory to spare
+                        place = view.clone(memory_format=torch.contiguous_format)
+                        room -= size
+                if place is not None:
+                    self._copies[index] = _Copy(_signature(weight), order, place)
+        self._first = next((index for index in turns[1:] if index not in self._copies), 0)
+        self.partial = len(self._copies) < sum(param is not None for param in params)
 
     def distances(self, params: Sequence[Tensor | None]) -> Pending[Norms]:
-        values = np.full(len(params), ABSENT)
-        copies, self._copies = self._copies, {}
-        with plain_ops():
-            pairs = [
-                (i, p, copies[i]) for i, p in enumerate(params) if p is not None and i in copies
-            ]
-            values[[i for i, _, _ in pairs]] = 0
-            return self._meter.distances(values, pairs)
+        """Each weight's ‖Δw‖ since `take`, or `ABSENT` if it has no copy. Frees the copies."""
+        sums = self._meter.norm_sums(np.zeros(len(params)))
+        try:
+            with plain_ops():
+                for index, param in enumerate(params):
+                    copy = self._copies.pop(index, None)
+                    weight = None if copy is None else _values(param)
+                    if copy is None or weight is None or _signature(weight) != copy.signature:
+                        sums.drop(index)
+                        continue
+                    try:
+                        self._compare(sums, index, weight.permute(copy.order), copy.place)
+                    except (OSError, RuntimeError):  # the disk, or the device's memory
+                        sums.drop(index)
+                return sums.finish()
+        finally:
+            self.close()
 
     def close(self) -> None:
-        self._copies = {}
+        """Frees the copies. A later `take` starts afresh."""
+        self._copies.clear()
+        self._spill.close()
+        self._spill = Spill(SPILL_LIMIT)
+
+    def _compare(self, sums: NormSums, index: int, weight: Tensor, place: Tensor | int) -> None:
+        if isinstance(place, Tensor):
+            for now, before in zip(_chunks(weight), _chunks(place), strict=True):
+                sums.add_chunk(index, now, before)
+            return
+        for now in _chunks(weight):
+            sums.add_chunk(index, now, self._spill.read(place, like=now))
+            place += now.nbytes
+
+
+def _values(param: Tensor | None) -> Tensor | None:
+    """The weight as one real tensor whose elements keep their places across a step, or None."""
+    if param is None or param.is_nested or param.layout != torch.strided:
+        return None
+    try:
+        found = elements(param)
+    except RuntimeError:
+        return None
+    if isinstance(found, Unmeasured) or len(found.parts) != 1:
+        return None
+    weight = found.parts[0]
+    return torch.view_as_real(weight.resolve_conj()) if weight.is_complex() else weight
+
+
+def _signature(weight: Tensor) -> tuple[torch.Size, torch.dtype, torch.device]:
+    return weight.shape, weight.dtype, weight.device
+
+
+def _chunks(weight: Tensor) -> Iterator[Tensor]:
+    return map(flattened, split(weight))

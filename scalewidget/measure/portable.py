@@ -1,7 +1,7 @@
 """Measures chunks with ordinary torch ops, on any device, without waiting for it.
 
-Each function reduces a flat chunk to a few words that stay on the device, and returns them with
-the function that reads them once they are on the host. Nothing here needs float64 unless the
+Each function reduces a flat chunk to a `Parcel`: a few words that stay on the device, and the
+function that reads them once they are on the host. Nothing here needs float64 unless the
 chunk is float64: values are divided by a power of two near their largest, so squares can neither
 overflow nor vanish, and the spread is summed about the mean, so it can't cancel.
 """
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..data.stats import Stats
 from .bins import DOUBLE, SINGLE, Format
+from .torch_private import norms_in_float64
 from .transfers import Parcel
 
 _TYPES = {SINGLE: (torch.float32, torch.int32), DOUBLE: (torch.float64, torch.int64)}
@@ -88,7 +89,7 @@ def _read_stats(form: Format, words: NDArray[np.int32]) -> Stats:
     )
 
 
-def norm(chunk: Tensor, minus: Tensor | None = None) -> Parcel[float]:
+def norm(chunk: Tensor, minus: Tensor | None = None) -> Parcel[list[float]]:
     form, x = _working_copy(chunk)
     if minus is not None:
         x = x - minus
@@ -97,14 +98,20 @@ def norm(chunk: Tensor, minus: Tensor | None = None) -> Parcel[float]:
     return Parcel(words, partial(_read_norm, form))
 
 
-def _read_norm(form: Format, words: NDArray[np.int32]) -> float:
+def _read_norm(form: Format, words: NDArray[np.int32]) -> list[float]:
     unit, squares = _reals(form, words)
-    return unit * math.sqrt(squares)
+    return [unit * math.sqrt(squares)]
+
+
+def batched_norms(tensors: list[Tensor]) -> Parcel[list[float]]:
+    """For narrower types than float64, on one device that can accumulate in float64."""
+    return Parcel(norms_in_float64(tensors).view(torch.int32), partial(_reals, DOUBLE))
 
 
 def scalar(chunk: Tensor) -> Parcel[float]:
     form, x = _working_copy(chunk)
-    return Parcel(x.clone().view(torch.int32), lambda words: _reals(form, words)[0])
+    words = x.clone(memory_format=torch.contiguous_format).view(torch.int32)
+    return Parcel(words, lambda words: _reals(form, words)[0])
 
 
 def _working_copy(chunk: Tensor) -> tuple[Format, Tensor]:

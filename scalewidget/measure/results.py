@@ -23,10 +23,11 @@ class Pending(Generic[T]):
     ready: bool
     value: T
 
-    def __init__(self) -> None:
-        self.ready = False
+    def __init__(self, value: T | None = None) -> None:
+        self.ready = value is not None
+        if value is not None:
+            self.value = value
 
-    def set(self, value: T) -> Pending[T]:
+    def set(self, value: T) -> None:
         self.value = value
         self.ready = True
-        return self

@@ -96,3 +96,8 @@ def local_shard(tensor: Tensor) -> Tensor | None:
 def norms_in_float64(tensors: list[Tensor]) -> Tensor:
     """L2 norms in one kernel launch. The public `get_total_norm` gives only their total."""
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))
+
+
+def native_library_path() -> str:
+    """torch's compiled module, through which the OpenMP runtime that it uses can be found."""
+    return torch._C.__file__

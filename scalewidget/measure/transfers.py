@@ -38,9 +38,9 @@ class Transfers:
 
     def combine(self, parts: Sequence[Any], finish: Callable[[list[Any]], T]) -> Pending[T]:
         """`finish(parts)`, with each `Parcel` replaced by its content. At once if there is none."""
-        pending: Pending[T] = Pending()
         if not any(isinstance(part, Parcel) for part in parts):
-            return pending.set(finish(list(parts)))
+            return Pending(finish(list(parts)))
+        pending: Pending[T] = Pending()
         self._waiting.append((pending, parts, finish))
         return pending
 
@@ -50,6 +50,11 @@ class Transfers:
         with self._resolving:
             batch = self._waiting.copy()
             parcels = [part for _, parts, _ in batch for part in parts if isinstance(part, Parcel)]
+            if (
+                any(p.stream is not None for p in parcels)
+                and torch.cuda.is_current_stream_capturing()
+            ):
+                return  # a copy to the host would wreck the CUDA graph that is being recorded
             contents = _fetch(parcels)
             # An entry leaves only once it is ready, so that an interrupt loses nothing.
             for pending, parts, finish in batch:

@@ -1,0 +1,52 @@
+"""Runs a job on torch's own OpenMP threads.
+
+Those threads spin for a while after each op, so a pool of ours would fight them for the cores.
+Borrowing them starts no thread and changes no setting. Where torch has no OpenMP runtime that
+offers the GNU entry point, jobs run on the calling thread.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+import torch
+
+from ..torch_private import native_library_path
+
+#: Below this many elements, waking the other threads costs more than they save.
+_WORTH_SHARING = 1 << 18
+
+_FIRST_PROCESS = os.getpid()
+
+
+def run(worker: Any, job_address: int, numel: int) -> None:
+    """Returns when the job is finished. The GIL is released meanwhile."""
+    # A forked child inherits OpenMP's list of threads but not the threads, and would hang.
+    if numel >= _WORTH_SHARING and os.getpid() == _FIRST_PROCESS:
+        threads, parallel = torch.get_num_threads(), _openmp_parallel()
+        if threads > 1 and parallel is not None:
+            # Always the whole team: for a smaller one, OpenMP would end the spare threads.
+            parallel(worker.address, job_address, threads, 0)
+            return
+    _plain_call(worker.address)(job_address)
+
+
+@functools.cache
+def _plain_call(address: int) -> Any:
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+
+
+@functools.cache
+def _openmp_parallel() -> Any:
+    if not torch.backends.openmp.is_available():
+        return None
+    try:  # searching through torch's library finds the very runtime that it is linked to
+        parallel = ctypes.CDLL(native_library_path()).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    parallel.restype = None
+    return parallel

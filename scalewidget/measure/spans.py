@@ -1,0 +1,51 @@
+"""Recognises the ordinary tensor, whose values simply fill a stretch of memory, in a microsecond.
+
+Memory is reached by address, because `.numpy()` would fix the size of a tensor's storage for good.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+from torch.nn import Parameter
+
+from .chunks import NATIVE
+
+#: Address, numel, and the dtype's index in `NATIVE`. It is valid only while its tensor lives.
+Span = tuple[int, int, int]
+
+_KINDS = {dtype: (kind, dtype.itemsize) for kind, dtype in enumerate(NATIVE)}
+#: The plain `data_ptr` would give a copy-on-write tensor memory of its own.
+address_of = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
+
+
+def span_of(tensor: Tensor) -> Span | None:
+    """None for anything odd. It reads only metadata, so `no_torch_function` hides it."""
+    if type(tensor) is not Tensor and type(tensor) is not Parameter:
+        return None
+    try:
+        if tensor.is_nested or tensor.is_neg():
+            return None
+        kind, size = _KINDS[tensor.dtype]
+        address, numel, skipped = address_of(tensor), tensor.numel(), tensor.storage_offset()
+        if (
+            address > skipped * size
+            and (skipped + numel) * size <= tensor.untyped_storage().nbytes()
+            and (tensor.is_contiguous() or _is_permuted(tensor))
+        ):
+            return address, numel, kind
+    except (KeyError, RuntimeError):  # another dtype, or a kind of tensor that has no storage
+        pass
+    return None
+
+
+def host_span_of(tensor: Tensor) -> Span | None:
+    return span_of(tensor) if tensor.is_cpu else None
+
+
+def _is_permuted(tensor: Tensor) -> bool:
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride != expected:
+            return False
+        expected *= size
+    return True
