@@ -83,6 +83,8 @@ def _choose(sample: list[dict[str, Any]], column: str | None, where: str, can_na
         if normal_name(column) not in strings:
             raise NoTextColumn(f"{where} has no column {column!r}. It has {_listed(strings)}.")
         return normal_name(column)
+    if "text" in strings:
+        return "text"
 
     worded = [name for name, values in strings.items() if any(map(_WORD.search, values))]
     if not worded:
@@ -90,14 +92,16 @@ def _choose(sample: list[dict[str, Any]], column: str | None, where: str, can_na
     prose = [name for name in worded if _mostly_prose(strings[name])]
     named = [name for name in worded if name.rpartition(".")[2] == "text"]
     usual = [name for name in prose or worded if name.rpartition(".")[2] in _USUAL_NAMES]
-    for candidates in ({"text"} & set(worded), named, prose, usual, worded):
+    # Beside other columns, one of single words is more likely a label than the text.
+    phrases = [n for n in worded if len(strings) == 1 or any(" " in v for v in strings[n])]
+    for candidates in (named, prose, usual, phrases):
         if len(candidates) == 1:
-            return next(iter(candidates))
+            return candidates[0]
     options = prose or worded
     fix = "dataset_name={!r}" if can_name else "texts=datasets.load_dataset(…, split=…)[{!r}]"
     raise NoTextColumn(
-        f"Several columns of {where} could be the text: {_listed(options)}. Choose one, as in "
-        f"{fix.format(options[0])}."
+        f"It is unclear which column of {where} is the text: {_listed(options)}. Choose one, as "
+        f"in {fix.format(options[0])}."
     )
 
 

@@ -37,7 +37,7 @@ def csv_records(stream: IO[str], column: str | None) -> Iterator[dict[str, str]]
         separators, head[0] = declared[1], "\n"
     layout = _find_layout(head, separators, normal_name(column or "text"))
     width = len(layout.names)
-    for line, cells in _rows(chain(head, stream), layout.separator):
+    for line, cells in _rows(chain(head, stream), layout.separator, trim=width > 1):
         if line <= layout.skipped_lines or list(map(normal_name, cells)) == layout.names:
             continue
         if width == 1:
@@ -50,16 +50,18 @@ def csv_records(stream: IO[str], column: str | None) -> Iterator[dict[str, str]]
         yield {name: cell.strip() for name, cell in zip(layout.names, cells, strict=False)}
 
 
-def _rows(lines: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
+def _rows(
+    lines: Iterable[str], separator: str, trim: bool = True
+) -> Iterator[tuple[int, list[str]]]:
     """Non-blank rows, each with the number of its last line."""
     ended = False
 
     def watched() -> Iterator[str]:
         nonlocal ended
-        yield from lines
+        yield from (line.replace("\0", "") for line in lines)  # fixed-width exports pad with it
         ended = True
 
-    reader = csv.reader(watched(), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(watched(), delimiter=separator, skipinitialspace=trim)
     while True:
         start = reader.line_num + 1
         limit = csv.field_size_limit(_MAX_CELL_CHARS)  # a global, so only lent
@@ -102,6 +104,8 @@ def _find_layout(head: list[str], separators: str, wanted: str) -> _Layout:
         start = next(i for i, (_, cells) in enumerate(rows) if len(cells) == width)
         # Spreadsheets pad a title with empty cells.
         body = [row for row in rows[start:] if sum(bool(c.strip()) for c in row[1]) > 1]
+        if len(body) > 2 and [_is_header(cells) for _, cells in body[:3]] == [True, True, False]:
+            del body[0]  # group headings above the columns' own
         if body and _is_header(body[0][1]) and not _splits_prose(head, separator, body[0][0]):
             return _Layout(separator, _names(body[0][1]), body[0][0])
         if len(widths) == 1 and not _splits_prose(head, separator, rows[0][0]):

@@ -76,7 +76,7 @@ def _encoding(head: bytes) -> str:
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding
-    if b"\0" in head:
+    if head.count(0) > max(1, len(head) / 1000):
         even, odd = head[::2].count(0), head[1::2].count(0)
         if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
             return "utf-16-be" if even > odd else "utf-16-le"
@@ -91,7 +91,7 @@ def _encoding(head: bytes) -> str:
 def _lines(stream: IO[str]) -> Iterator[str]:
     """A corpus on one endless line comes in pieces. Joined files have byte-order marks inside."""
     while line := stream.readline(_LINE_CHARS):
-        yield line.lstrip("\ufeff").rstrip("\x1a").strip()
+        yield line.lstrip("\ufeff").rstrip("\x1a").replace("\0", "").strip()
 
 
 def _parquet_records(path: Path) -> Iterator[Any]:

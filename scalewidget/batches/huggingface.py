@@ -82,10 +82,10 @@ class HuggingFaceRecipe:
             given.add(entry.names[0])
         for parameter in entry.parameters[1:]:
             meaning = "attention_mask" if "mask" in parameter.name else "labels"
-            if parameter.default is parameter.empty and parameter.name not in values:
-                if meaning in values and meaning not in entry.names:
-                    values[parameter.name] = values.pop(meaning)
-                    padded &= meaning != "attention_mask"
+            unfilled = parameter.default is parameter.empty and parameter.name not in values
+            if unfilled and meaning in values and meaning not in entry.names:
+                values[parameter.name] = values.pop(meaning)
+                padded &= meaning != "attention_mask"
         kwargs = {k: v for k, v in values.items() if entry.takes_any_keyword or k in entry.names}
         entry.require_only(given | set(kwargs))
         if padded and "attention_mask" not in kwargs:

@@ -1,4 +1,4 @@
-"""Streams the records of a JSON array, of JSON lines, or of values simply written one after another."""
+"""Streams the records of a JSON array, of JSON lines, or of values written one after another."""
 
 import json
 import re

@@ -22,7 +22,7 @@ class Rows:
 
 
 def padded_rows(tokens: Tokens, source: TextSource, count: int, seq_len: int, pad_id: int) -> Rows:
-    """Up to `count` rows with the tokenizer's special tokens, padded on the right to the longest."""
+    """Up to `count` rows with their special tokens, padded on the right to the longest."""
     before, after = len(tokens.prefix), len(tokens.suffix)
     room = seq_len - before - after
     if room < 1:

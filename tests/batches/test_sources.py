@@ -1,0 +1,183 @@
+import csv
+import gzip
+import io
+import json
+import random
+import tracemalloc
+
+import datasets
+import huggingface_hub
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scalewidget.batches import json_records
+from scalewidget.batches.sources import open_texts
+
+A, B = "The ferry leaves at six, in the dark.", "Café crème; it is not bread."
+TABLE = {"id": [1, 2], "Text": [A, B]}
+
+
+def read(texts=None, path=None, name=None, **options):
+    return list(open_texts(texts, path, name, seq_len=8, **options))
+
+
+def saved(folder, name, content):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+FILES = {
+    "bom-crlf.txt": f"\ufeff{A}\r\n\r\n{B}\r\n",
+    "cr.TXT": f"{A}\r{B}",
+    "utf16.txt": f"{A}\n{B}".encode("utf-16"),
+    "utf16-unmarked.txt": f"{A}\n{B}".encode("utf-16-le"),
+    "zipped.txt.gz": gzip.compress(f"{A}\n{B}".encode()),
+    "excel.csv": f'\ufeffid;Text\r\n1;{A}\r\n;\r\n\r\n2;"{B}"\r\n',
+    "hint.csv": f"sep=|\nid|text\n1|{A}\n2|{B}\n",
+    "title.csv": f'My export,,\n,,\nid,Remark,stars\n1,"{A}",5\n2,{B},4\n',
+    "groups.csv": f'key,answers\nid,remark\n1,"{A}"\n2,{B}\n',
+    "spaced.csv": f'id, text\n1, "{A}"\n2, "{B}"\n',
+    "one-column.csv": f"text\n{A}\n{B}\n",
+    "one-named-column.csv": f'remark\n"{A}"\n{B}\n',
+    "no-header.csv": f'1,"{A}"\n2,{B}\n',
+    "only-prose.csv": f"{A}\n{B}\n",
+    "joined.csv": f'id,text\n1,"{A}"\nid,text\n2,{B}\0\n',
+    "tabs.tsv": f"label\tsentence\nsea\t{A}\nfood\t{B}\n",
+    "strings.json": json.dumps([A, B]),
+    "records.json": json.dumps([{"Text": A}, {"Text": None}, {"Text": B}], indent=2),
+    "columns.json": json.dumps(TABLE),
+    "wrapped.json": json.dumps({"version": "v1", "data": [{"text": A}, {"text": B}]}),
+    "lines.jsonl": f'\ufeff{{"body": "{A}"}}\r\n\r\n{{"body": "{B}"}}',
+    "chat.jsonl": json.dumps({"messages": [{"role": "user", "content": t} for t in (A, B)]}),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(name, tmp_path):
+    assert read(path=saved(tmp_path, name, FILES[name])) == [A, B]
+
+
+def test_windows_encoding_is_read_with_a_notice(tmp_path):
+    source = open_texts(None, saved(tmp_path, "a.txt", B.encode("cp1252")), None, seq_len=8)
+    assert list(source) == [B]
+    assert "Windows-1252" in source.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", f"question,answer\n{B},{B}\n", "'question', 'answer'.*dataset_name='question'"),
+        ("a.csv", "id,label\n1,sea\n", "unclear which column"),
+        ("a.csv", "x,y\n1,2\n", "No column.*'x', 'y'"),
+        ("a.csv", f"id,text\n1,{A}\n", "line 2 has 3 cells, not 2.*quotes"),
+        ("a.csv", 'id,text\n1,"never closed\n2,b\n', "quote opened on line 2"),
+        ("a.csv", "id,text,label\n1,,by the sea\n", "no text"),
+        ("a.txt", "\n \n", "no text"),
+        ("a.txt", bytes(range(8)) * 9, "binary data"),
+        ("a.jsonl", '{"text": "a"}\n{text: 1}\n', "line 2 is not valid JSON"),
+        ("a.json", '["a", "b"', "not valid JSON"),
+        ("a.parquet", "not parquet", "Could not read 'a.parquet'"),
+        ("a.txt.gz", "not zipped", "Could not read 'a.txt.gz'"),
+        ("a.xlsx", "PK", r"not a \.txt, \.csv"),
+    ],
+)
+def test_unclear_files_say_why(name, content, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        read(path=saved(tmp_path, name, content))
+
+
+def test_dataset_name_picks_a_files_column(tmp_path):
+    path = saved(tmp_path, "a.csv", f'question,Answer\n"{A}",{B}\n')
+    assert read(path=path, name="answer") == [B]
+    with pytest.raises(ValueError, match=r"no column 'reply'.*'question', 'answer'"):
+        read(path=path, name="reply")
+
+
+@pytest.mark.parametrize("location", ["missing.csv", "./missing", "a/b/c"])
+def test_missing_file_is_not_looked_for_on_the_hub(location):
+    with pytest.raises(FileNotFoundError, match="no file or folder"):
+        read(path=location)
+
+
+def test_a_path_given_as_texts_is_read_not_tokenized(tmp_path):
+    assert read(str(saved(tmp_path, "a.txt", A))) == [A]
+    assert read("Save it as notes.txt") == ["Save it as notes.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "record"),
+    [("a.txt", "", A), ("a.csv", "text\n", f"{A}\n"), ("a.json", "[", f'{{"text": "{A}"}},')],
+)
+def test_huge_files_are_streamed(name, head, record, tmp_path):
+    source = open_texts(None, saved(tmp_path, name, head + record * 600_000), None, seq_len=8)
+    tracemalloc.start()
+    first = next(iter(source))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    source.close()
+    assert first.startswith(A)
+    assert peak < 5e6  # the file has over 20 MB
+
+
+CELLS = st.lists(st.text('ab ,;"\n\t{}[]\\é', max_size=20).map(lambda t: f"x{t}y"), min_size=1)
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(CELLS, st.sampled_from(",;\t"))
+def test_any_cells_survive_csv(tmp_path_factory, cells, separator):
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator).writerows([("id", "text"), *enumerate(cells)])
+    assert read(path=saved(tmp_path_factory.getbasetemp(), "a.csv", out.getvalue())) == cells
+
+
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(CELLS, st.integers(1, 9))
+def test_json_survives_any_chunk_boundary(cells, chunk):
+    records = [{"text": cell, "n": -1.5e-7, "ok": False} for cell in cells]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_records, "_CHUNK", chunk)
+        assert list(json_records.json_records(io.StringIO(json.dumps(records)))) == records
+
+
+def test_objects_that_hold_text():
+    dataset, frame = datasets.Dataset.from_dict(TABLE), pd.DataFrame(TABLE)
+    splits = datasets.DatasetDict(test=dataset.select([0]), train=dataset)
+    lazy = (dataset.to_iterable_dataset(), iter([A, None, B]))
+    for texts in (dataset, dataset["Text"], splits, frame, frame["Text"], TABLE, *lazy):
+        assert read(texts) == [A, B]
+    assert read(splits, splits=["test"]) == [A]
+
+
+def test_parquet_and_dataset_folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    dataset = datasets.Dataset.from_dict(TABLE)
+    dataset.save_to_disk(tmp_path / "saved")
+    dataset.to_parquet(tmp_path / "files" / "train.parquet")
+    dataset.select([0]).to_parquet(tmp_path / "files" / "test.parquet")
+    state = random.getstate()
+    for location in ("saved", "files", "files/train.parquet"):
+        assert read(path=tmp_path / location) == [A, B]
+    assert read(path=tmp_path / "files", splits=["test"]) == [A]
+    assert random.getstate() == state
+
+
+def test_dataset_name_picks_a_configuration(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    configs = [{"config_name": name, "data_files": f"{name}.txt"} for name in "ab"]
+    saved(tmp_path, "README.md", f"---\nconfigs: {json.dumps(configs)}\n---\n")
+    saved(tmp_path, "a.txt", A)
+    saved(tmp_path, "b.txt", B)
+    assert read(path=tmp_path, name="b") == [B]
+    with pytest.raises(ValueError, match=r"Could not load.*'c'"):
+        read(path=tmp_path, name="c")
+
+
+def test_unreachable_hub_is_a_short_error(monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ValueError, match=r"Salesforce/wikitext.*bundled text") as caught:
+        read(path="wikitext", name="wikitext-103-v1")
+    assert len(str(caught.value)) < 450
