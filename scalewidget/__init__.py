@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .batches import sample_text
     from .data.finding import Finding
     from .data.trace import Trace
     from .run import Run
@@ -19,9 +20,10 @@ _HOMES = {
     "ScaleWidget": ".widget",
     "Trace": ".data.trace",
     "Tracker": ".tracker",
+    "sample_text": ".batches",
 }
 
-__all__ = ["Finding", "Run", "ScaleWidget", "Trace", "Tracker"]
+__all__ = ["Finding", "Run", "ScaleWidget", "Trace", "Tracker", "sample_text"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,64 @@
+# Every target sets up what it needs, from a fresh clone. Only Python 3.10+ must be there.
+
+PYTHON ?= python3
+BIN := .venv/bin
+ENV := .venv/.installed
+MODULES := node_modules/.installed
+# The server refuses to start as root (in a container, say) unless told to.
+LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
+BENCHMARKS ?= $(shell grep -l '^if __name__' benchmarks/*.py)
+
+.PHONY: demo test lint test-js test-python test-install build bench bundle programs
+.NOTPARALLEL:
+
+# Open the quickstart notebook in JupyterLab.
+demo: $(ENV)
+	@if command -v npm >/dev/null; then $(MAKE) bundle; else $(BIN)/pip install -q --no-deps -e .; fi
+	$(BIN)/jupyter lab $(LAB_FLAGS) notebooks/quickstart.ipynb
+
+# Lint, types, and the TypeScript, Python and browser tests.
+test: lint test-js test-python
+
+lint: programs $(ENV) $(MODULES)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+	npm run --silent lint
+	npm run --silent types
+
+test-js: programs $(ENV) $(MODULES)
+	npm run --silent test
+
+test-python: programs $(ENV) bundle
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+# Install the last commit into clean environments, and draw the dashboard there. Takes minutes.
+test-install: programs $(ENV)
+	$(BIN)/pytest -m full_install tests/install $(PYTEST_FLAGS)
+
+# A source archive and a wheel, in dist/.
+build: $(ENV)
+	$(BIN)/python -m build
+
+bench: programs $(ENV) bundle
+	@set -e; for name in $(basename $(notdir $(BENCHMARKS))); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name; \
+	done
+
+bundle: $(MODULES)
+	npm run --silent build
+
+programs:
+	@sh scripts/install-programs.sh
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+$(ENV): pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e '.[dev]'
+	@touch $@
+
+$(MODULES): package.json package-lock.json
+	npm install --no-save --no-audit --no-fund
+	@touch $@
