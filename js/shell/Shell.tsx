@@ -1,6 +1,8 @@
 /** The frame around the three views. */
+import type { ComponentType } from "preact";
 import { useErrorBoundary, useId } from "preact/hooks";
 import { GraphView } from "../graph/GraphView";
+import { Inspector } from "../inspector/Inspector";
 import { ScalesView } from "../scales/ScalesView";
 import type { Store } from "../state/store";
 import { TrainingView } from "../training/TrainingView";
@@ -22,13 +24,14 @@ export function Shell({ store }: { store: Store }) {
         <div class="sw-stage" id={panel} role="tabpanel" aria-label={view}>
           <Guarded key={view} store={store} Part={VIEWS[view]} />
         </div>
+        {store.selected.value !== null && <Guarded store={store} Part={Inspector} />}
       </div>
     </>
   );
 }
 
 /** A part that fails to draw says so, and leaves the rest of the dashboard working. */
-function Guarded({ store, Part }: { store: Store; Part: typeof ScalesView }) {
+function Guarded({ store, Part }: { store: Store; Part: ComponentType<{ store: Store }> }) {
   const [error, retry] = useErrorBoundary((cause) => console.error("scalewidget:", cause));
   if (!error) return <Part store={store} />;
   return (

@@ -1,7 +1,9 @@
 /** Moves through the captured steps. At its right end it follows the latest. */
 import type { Store } from "../state/store";
-import { stepName } from "../state/trace";
+import { stepName, type Trace } from "../state/trace";
 import { Icon, IconButton } from "../ui/Icon";
+
+const brief = (trace: Trace): string => stepName(trace).replace("step ", "");
 
 export function StepSlider({ store }: { store: Store }) {
   const { traces } = store.run.value;
@@ -18,6 +20,7 @@ export function StepSlider({ store }: { store: Store }) {
   };
   return (
     <div class="sw-steps">
+      <span class="sw-muted">capture</span>
       <IconButton icon="left" label="Earlier capture" disabled={!at} onClick={() => go(at - 1)} />
       <input
         type="range"
@@ -35,7 +38,9 @@ export function StepSlider({ store }: { store: Store }) {
         disabled={at === last}
         onClick={() => go(at + 1)}
       />
-      <output title={`Capture ${at + 1} of ${traces.length}`}>{stepName(trace)}</output>
+      <output title={`${stepName(trace)}: capture ${at + 1} of ${traces.length}`}>
+        {brief(trace)}
+      </output>
       <button
         type="button"
         class="sw-button"
@@ -45,7 +50,7 @@ export function StepSlider({ store }: { store: Store }) {
         onClick={pin}
       >
         <Icon name="pin" />
-        {pinned && stepName(pinned)}
+        {pinned && brief(pinned)}
       </button>
     </div>
   );

@@ -31,3 +31,9 @@ export function commonestFormat(dtypes: readonly string[]): string {
   }
   return [...counts].sort((a, b) => b[1] - a[1])[0]?.[0] ?? "float32";
 }
+
+export function formatNamed(name: string): NumberFormat {
+  const found = FORMATS.get(name);
+  if (!found) throw new Error(`${name} is not a known number format.`);
+  return found;
+}

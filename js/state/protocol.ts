@@ -24,6 +24,7 @@ export interface Traits {
   view: View;
 }
 
+export const DIRECTIONS: readonly Direction[] = ["fwd", "bwd"];
 export const LOSS_MODULE = "(loss)";
 export const MARK_NAN = 1;
 export const MARK_INF = 2;

@@ -1,6 +1,6 @@
 /** The state that the views and the inspector share. One store serves all views of a widget. */
 import { batch, computed, signal } from "@preact/signals";
-import { commonestFormat } from "./formats";
+import { commonestFormat, formatNamed } from "./formats";
 import { defaultExpanded } from "./opening";
 import { lineage, parentOf } from "./paths";
 import type { Metric, View } from "./protocol";
@@ -34,13 +34,16 @@ export class Store {
     return traces.reduce((a, b) => (Math.abs(b.step - step) < Math.abs(a.step - step) ? b : a));
   });
 
-  private readonly structure = computed(() => this.trace.value?.structure);
+  /** Unlike `trace`, this stays the same while steps run the same ops. */
+  readonly structure = computed(() => this.trace.value?.structure);
 
   /** The chosen format, else the one that most activations are in, which follows autocast. */
   readonly shownFormat = computed<string>(() => {
     const ops = this.structure.value?.nodes.filter(({ kind }) => kind === "activation") ?? [];
     return this.format.value ?? commonestFormat(ops.map(({ dtype }) => dtype));
   });
+
+  readonly limits = computed(() => formatNamed(this.shownFormat.value));
 
   private opened = false;
 

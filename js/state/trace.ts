@@ -1,5 +1,5 @@
 /** A captured step, as in `scalewidget/data/trace.py` and `graph.py`, which explain the fields. */
-import type { Kind, Saved, Shape, StructureFrame, TraceFrame } from "./protocol";
+import type { Direction, Kind, Saved, Shape, StructureFrame, TraceFrame } from "./protocol";
 import { readStats, STATS_WIDTH, type Stats } from "./stats";
 
 export interface TensorNode {
@@ -99,4 +99,16 @@ export function readTrace(frame: TraceFrame, structure: Structure): Trace {
 
 export function stepName({ step, origin }: Trace): string {
   return origin === "probe" ? "probe" : `${origin} ${step}`;
+}
+
+export function statsOf(trace: Trace, id: string, direction: Direction): Stats | null {
+  const node = trace.structure.byId.get(id);
+  return (node && trace[direction][node.index]) ?? null;
+}
+
+/** A tensor's name inside its module: `weight`, `linear`, `add#1`, or an input's argument name. */
+export function localName({ id, module, kind, label }: TensorNode): string {
+  if (kind === "input" && label) return label;
+  const inside = id.startsWith(`${module}:`) || id.startsWith(`${module}.`);
+  return (inside ? id.slice(module.length + 1) : id).replace("#0", "");
 }

@@ -1,0 +1,97 @@
+/** All the statistics of one tensor, forward and backward. */
+import { heldScale, shareBelow } from "../state/flags";
+import { masksOf } from "../state/masks";
+import { METRIC_LABELS } from "../state/metrics";
+import { DIRECTIONS } from "../state/protocol";
+import type { Stats } from "../state/stats";
+import type { Store } from "../state/store";
+import type { TensorNode, Trace } from "../state/trace";
+import { formatInteger, formatNumber, formatShare } from "../ui/format";
+
+const MAGNITUDES = {
+  mean_abs: METRIC_LABELS.mean_abs,
+  rms: METRIC_LABELS.rms,
+  std: METRIC_LABELS.std,
+  mean: "mean",
+  abs_mean: METRIC_LABELS.abs_mean,
+  min: "min",
+  max: "max",
+  abs_min: METRIC_LABELS.abs_min,
+  abs_min_nonzero: "min non-zero |x|",
+  abs_max: METRIC_LABELS.abs_max,
+};
+const COUNTS = { numel: METRIC_LABELS.numel, zeros: "zeros", nans: "NaN", infs: "inf" };
+
+type Field = keyof typeof MAGNITUDES | keyof typeof COUNTS;
+
+function cellText(stats: Stats, field: Field): string {
+  const value = stats[field];
+  if (field in COUNTS) return formatInteger(value);
+  return Number.isNaN(value) ? "–" : formatNumber(value, 4);
+}
+
+interface TableProps {
+  store: Store;
+  trace: Trace;
+  node: TensorNode;
+}
+
+export function StatsTable({ store, trace, node }: TableProps) {
+  const format = store.limits.value;
+  const columns = DIRECTIONS.map((direction) => ({
+    direction,
+    stats: trace[direction][node.index],
+    mask: direction === "fwd" && masksOf(trace).has(node.index),
+    scale: heldScale(trace, direction),
+  }));
+  const shares = [
+    [`below ${format.label} normal`, format.smallestNormal],
+    [`below ${format.label} min`, format.smallestSubnormal],
+  ] as const;
+  return (
+    <table class="sw-stats">
+      <thead>
+        <tr>
+          <th class="sw-inspector-label">Statistics</th>
+          <th class="sw-fwd">forward</th>
+          <th class="sw-bwd">backward</th>
+        </tr>
+      </thead>
+      <tbody>
+        {(Object.entries({ ...MAGNITUDES, ...COUNTS }) as [Field, string][]).map(
+          ([field, label]) => (
+            <tr key={field} data-field={field} data-current={field === store.metric.value}>
+              <th scope="row">{label}</th>
+              {columns.map(({ direction, stats, mask }) => (
+                <td
+                  key={direction}
+                  title={stats ? String(stats[field]) : undefined}
+                  data-fault={(field === "nans" || field === "infs") && !!stats?.[field] && !mask}
+                >
+                  {stats ? cellText(stats, field) : "–"}
+                </td>
+              ))}
+            </tr>
+          ),
+        )}
+        {shares.map(([label, limit]) => {
+          const values = columns.map(
+            ({ stats, scale }) => stats && shareBelow(stats, limit / scale),
+          );
+          return (
+            values.some(Boolean) && (
+              <tr key={label} title="The share of the non-zero values">
+                <th scope="row">{label}</th>
+                {values.map((share, i) => (
+                  <td key={DIRECTIONS[i]}>
+                    {typeof share === "number" ? formatShare(share) : "–"}
+                  </td>
+                ))}
+              </tr>
+            )
+          );
+        })}
+      </tbody>
+    </table>
+  );
+}

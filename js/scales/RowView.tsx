@@ -1,0 +1,103 @@
+/** One row. It is drawn again only when its props, or the signals it reads, change. */
+import { countFlags } from "../state/flags";
+import { localName, type Trace } from "../state/trace";
+import type { Branch, Item } from "../state/tree";
+import { Flags } from "../ui/Flags";
+import { formatInteger, formatShape } from "../ui/format";
+import { Icon } from "../ui/Icon";
+import { Bar } from "./Bar";
+import { type Layout, ROW_HEIGHT } from "./layout";
+import { read, valueText } from "./reading";
+import { nameOf, nodesOf, type Row } from "./rows";
+import type { ScalesState } from "./state";
+
+interface RowProps {
+  state: ScalesState;
+  row: Row;
+  index: number;
+  id: string;
+  current: boolean;
+  layout: Layout;
+}
+
+export function RowView({ state, row, index, id, current, layout }: RowProps) {
+  const view = state.viewpoint.value;
+  if (!view) return null;
+  const { item, open, depth } = row;
+  const directions = open ? [] : state.directions.value;
+  const bars = directions.map((direction, i) => ({
+    direction,
+    reading: read(item, direction, view),
+    y: ROW_HEIGHT / 2 + 10 * (i - (directions.length - 1) / 2),
+  }));
+  return (
+    // biome-ignore lint/a11y: a virtual list cannot be a table, and the grid holds the focus
+    <div
+      class="sw-row"
+      role="row"
+      id={id}
+      data-index={index}
+      data-name={nameOf(row)}
+      data-type={item.type}
+      aria-rowindex={index + 1}
+      aria-level={depth + 1}
+      aria-expanded={item.type === "tensor" ? undefined : open}
+      aria-selected={current}
+      style={{ top: `${index * ROW_HEIGHT}px` }}
+    >
+      {/* biome-ignore lint/a11y: as above */}
+      <div class="sw-row-name" role="gridcell" style={{ "--sw-depth": depth }}>
+        <span class="sw-row-twisty">{item.type !== "tensor" && <Icon name="right" />}</span>
+        <Name item={item} trace={view.trace} flat={state.flat.value} />
+        {!open && (
+          <Flags counts={countFlags(nodesOf(item), view.trace, state.store.limits.value)} />
+        )}
+      </div>
+      <svg class="sw-row-plot" width={layout.plotWidth} height={ROW_HEIGHT} aria-hidden="true">
+        {bars.map((bar) => (
+          <Bar key={bar.direction} {...bar} layout={layout} />
+        ))}
+      </svg>
+      {bars.map(({ direction, reading }) => (
+        // biome-ignore lint/a11y: as above
+        <div key={direction} class="sw-row-value" role="gridcell" data-fault={reading.fault}>
+          {valueText(reading)}
+        </div>
+      ))}
+    </div>
+  );
+}
+
+/** A number alone says little, so `3` in the list `h` reads `h.3`. */
+function labelOf({ label, path }: Branch): string {
+  return /^\d+$/.test(label) ? path.split(".").slice(-2).join(".") : label;
+}
+
+function Name({ item, trace, flat }: { item: Item; trace: Trace; flat: boolean }) {
+  if (item.type === "tensor") {
+    const { node } = item;
+    const role = node.kind === "input" && localName(node) !== node.op ? `${node.op} ` : "";
+    return (
+      <>
+        <span class="sw-row-label" data-view={node.view || undefined}>
+          <bdi>{flat ? node.id : localName(node)}</bdi>
+        </span>{" "}
+        <span class="sw-row-detail">
+          {trace.notes.get(node.index) ?? role + formatShape(trace.shapes[node.index] ?? [])}
+        </span>
+      </>
+    );
+  }
+  const { visit, visits, path } = item;
+  const times = visit ? `${visit} of ${visits}` : `×${formatInteger(visits)}`;
+  return (
+    <>
+      <span class="sw-row-label">
+        <bdi>{labelOf(item)}</bdi>
+      </span>{" "}
+      <span class="sw-row-detail">
+        {[visits > 1 && times, trace.structure.modules.get(path)].filter(Boolean).join(" · ")}
+      </span>
+    </>
+  );
+}

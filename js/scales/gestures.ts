@@ -1,0 +1,49 @@
+/** How the grid scrolls and zooms. */
+import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
+import { FLOW_WIDTH, type Layout, ROW_HEIGHT } from "./layout";
+import type { ScalesState } from "./state";
+
+type ElementRef = { readonly current: HTMLElement | null };
+
+/** Keeps its place over a tab switch, starts a new list at its top, and follows the selection. */
+export function useScrollPlace(state: ScalesState, scroller: ElementRef, height: number): void {
+  const list = `${state.order.value} ${state.store.search.value}`;
+  const at = state.current.value;
+  const row = state.rows.value[at];
+  const shownList = useRef(list);
+  useLayoutEffect(() => {
+    if (shownList.current !== list) state.scrollTop = 0;
+    shownList.current = list;
+    scroller.current?.scrollTo({ top: state.scrollTop });
+  }, [list]);
+  useLayoutEffect(() => {
+    const element = scroller.current;
+    if (!element || !height || !row) return;
+    const { item, open } = row;
+    const selected = state.store.selected.peek();
+    if (item.type === "fold" && !open && item.nodes.some(({ id }) => id === selected)) {
+      if (!state.isCursor(row)) state.toggle(item);
+    }
+    const y = at * ROW_HEIGHT;
+    const nearest = Math.min(Math.max(element.scrollTop, y + ROW_HEIGHT - height), y);
+    const far = Math.abs(nearest - element.scrollTop) > 2 * ROW_HEIGHT;
+    element.scrollTop = far ? y - ROW_HEIGHT * Math.floor(height / ROW_HEIGHT / 2) : nearest;
+  }, [state.store.selected.value, state.isCursor(row) && row?.key, height > 0]);
+}
+
+/** The wheel zooms with Ctrl, which is also how a pinch arrives. */
+export function useWheelZoom(state: ScalesState, frame: ElementRef, layout: Layout): void {
+  useEffect(() => {
+    const element = frame.current;
+    const onWheel = (event: WheelEvent): void => {
+      if (!element || !(event.ctrlKey || event.metaKey)) return;
+      event.preventDefault();
+      const x =
+        event.clientX - element.getBoundingClientRect().left - layout.nameWidth - FLOW_WIDTH;
+      const at = Math.min(Math.max((x - layout.left) / (layout.right - layout.left), 0), 1);
+      state.zoomBy(Math.exp(Math.min(Math.max(event.deltaY / 100, -0.3), 0.3)), at);
+    };
+    element?.addEventListener("wheel", onWheel, { passive: false });
+    return () => element?.removeEventListener("wheel", onWheel);
+  }, [layout]);
+}

@@ -1,0 +1,92 @@
+/** What one bar says: a value, the spread around it, and whatever has no place on the axis. */
+import { masksOf } from "../state/masks";
+import type { Direction, Metric } from "../state/protocol";
+import { statsOf, type TensorNode, type Trace } from "../state/trace";
+import { type Item, outputOf } from "../state/tree";
+import { formatNumber } from "../ui/format";
+
+type Span = readonly [low: number, high: number];
+
+export interface Reading {
+  /** NaN if there is none. */
+  value: number;
+  /** Why there is no value; "" if that needs no saying. */
+  absent: string;
+  /** From the smallest non-zero magnitude to the largest. */
+  span: Span | null;
+  zeros: boolean;
+  fault: "NaN" | "inf" | null;
+  weight: boolean;
+  mask: boolean;
+  /** For a closed row, the smallest and largest value among the tensors inside. */
+  inside: Span | null;
+  /** The value at the pinned step, or NaN. */
+  ghost: number;
+}
+
+export interface Viewpoint {
+  trace: Trace;
+  metric: Metric;
+  pinned: Trace | null;
+  /** The steps that min/max lines span. */
+  spanned: readonly Trace[];
+}
+
+/** The tensor that a row's bars stand for. A closed row of weights alone has none. */
+export function subjectOf(item: Item, trace: Trace): TensorNode | null {
+  if (item.type === "tensor") return item.node;
+  const [first, second] = item.nodes;
+  return outputOf(item, trace.structure) ?? (second ? null : (first ?? null));
+}
+
+export function read(item: Item, direction: Direction, view: Viewpoint): Reading {
+  const { trace, metric, pinned } = view;
+  const node = subjectOf(item, trace);
+  const stats = node && trace[direction][node.index];
+  const mask = !!node && direction === "fwd" && masksOf(trace).has(node.index);
+  const spanned = node ? view.spanned.flatMap((t) => statsOf(t, node.id, direction) ?? []) : [];
+  const value = stats?.[metric] ?? Number.NaN;
+  const faults = stats?.nans ? "NaN" : stats?.infs && !mask ? "inf" : null;
+  let absent = "";
+  if (node && !stats) absent = whyNone(node, direction, trace);
+  else if (stats && Number.isNaN(value) && !faults) absent = stats.numel ? "undefined" : "empty";
+  return {
+    value,
+    absent,
+    span:
+      metric === "numel" ? null : spanOf(spanned.flatMap((s) => [s.abs_min_nonzero, s.abs_max])),
+    zeros: spanned.some(({ zeros }) => zeros > 0),
+    fault: faults,
+    weight: node?.kind === "parameter",
+    mask,
+    inside: item.type === "tensor" ? null : spanInside(item.nodes, direction, view),
+    ghost: (node && pinned && statsOf(pinned, node.id, direction)?.[metric]) ?? Number.NaN,
+  };
+}
+
+export function whyNone(node: TensorNode, direction: Direction, trace: Trace): string {
+  if (direction === "fwd") return "not measured";
+  if (!trace.structure.roots.length) return "";
+  if (node.requiresGrad && trace.notes.has(node.index)) return "not measured";
+  return node.requiresGrad ? "no gradient" : "";
+}
+
+export function valueText({ value, fault }: Reading): string {
+  return fault ?? (Number.isNaN(value) ? "–" : formatNumber(value));
+}
+
+function spanInside(nodes: TensorNode[], direction: Direction, view: Viewpoint): Span | null {
+  const masks = direction === "fwd" ? masksOf(view.trace) : null;
+  const stats = view.trace[direction];
+  return spanOf(
+    nodes.map(({ index }) => (masks?.has(index) ? 0 : (stats[index]?.[view.metric] ?? 0))),
+  );
+}
+
+function spanOf(values: readonly number[]): Span | null {
+  let [low, high] = [Infinity, 0];
+  for (const value of values) {
+    if (value > 0) [low, high] = [Math.min(low, value), Math.max(high, value)];
+  }
+  return high ? [low, high] : null;
+}

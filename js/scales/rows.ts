@@ -1,0 +1,102 @@
+/** The rows on screen: the open part of the tree, or a flat list when searching or sorting. */
+import { masksOf } from "../state/masks";
+import { lineage } from "../state/paths";
+import type { Direction, Metric } from "../state/protocol";
+import type { Structure, TensorNode, Trace } from "../state/trace";
+import { type Branch, childrenOf, type Item } from "../state/tree";
+
+export interface Row {
+  key: string;
+  item: Item;
+  depth: number;
+  open: boolean;
+}
+
+export type Order = "execution" | `${Direction} ${"largest" | "smallest"}`;
+
+/** What selecting a row selects. A fold is no module, and selects nothing. */
+export function nameOf({ item }: Row): string | null {
+  if (item.type === "tensor") return item.node.id;
+  return item.type === "module" ? item.path : null;
+}
+
+export function nodesOf(item: Item): readonly TensorNode[] {
+  return item.type === "tensor" ? [item.node] : item.nodes;
+}
+
+export function treeRows(
+  root: Branch,
+  structure: Structure,
+  isOpen: (branch: Branch) => boolean,
+): Row[] {
+  const rows: Row[] = [];
+  const visit = (branch: Branch, depth: number): void => {
+    for (const item of childrenOf(branch, structure)) {
+      if (item.type === "tensor") {
+        rows.push({ key: item.node.id, item, depth, open: false });
+        continue;
+      }
+      const open = isOpen(item);
+      rows.push({ key: `${item.path}@${item.nodes[0]?.index}`, item, depth, open });
+      if (open) visit(item, depth + 1);
+    }
+  };
+  visit(root, 0);
+  return rows;
+}
+
+export function flatRows(nodes: readonly TensorNode[]): Row[] {
+  return nodes.map((node) => ({
+    key: node.id,
+    item: { type: "tensor", node },
+    depth: 0,
+    open: false,
+  }));
+}
+
+/** The tensors whose id, label or module's class holds every word of the query. */
+export function matching(nodes: TensorNode[], structure: Structure, query: string): TensorNode[] {
+  const words = query.toLowerCase().split(/\s+/);
+  return nodes.filter(({ id, label, module }) => {
+    const text = `${id} ${label} ${structure.modules.get(module) ?? ""}`.toLowerCase();
+    return words.every((word) => text.includes(word));
+  });
+}
+
+/** NaN and inf count as the largest. Masks, and tensors with no value, come last either way. */
+export function sorted(
+  nodes: readonly TensorNode[],
+  trace: Trace,
+  metric: Metric,
+  order: Exclude<Order, "execution">,
+): TensorNode[] {
+  const direction = order.startsWith("fwd") ? "fwd" : "bwd";
+  const sign = order.endsWith("largest") ? -1 : 1;
+  const rank = ({ index }: TensorNode): number => {
+    const stats = trace[direction][index];
+    if (!stats || (direction === "fwd" && masksOf(trace).has(index))) return Infinity;
+    const value = stats.nans || stats.infs ? Number.MAX_VALUE : stats[metric];
+    return Number.isNaN(value) ? Infinity : sign * value;
+  };
+  return nodes
+    .map((node) => ({ node, rank: rank(node) }))
+    .sort((a, b) => a.rank - b.rank || a.node.index - b.node.index)
+    .map(({ node }) => node);
+}
+
+/** The row for a tensor or module, else the closed row that hides it, else -1. */
+export function findRow(rows: readonly Row[], structure: Structure, name: string): number {
+  const exact = rows.findIndex((row) => nameOf(row) === name);
+  if (exact >= 0) return exact;
+  const node = structure.byId.get(name);
+  const above = lineage(name);
+  return rows.findIndex(({ item, open }) => {
+    if (open || item.type === "tensor") return false;
+    return node ? item.nodes.includes(node) : above.includes(item.path);
+  });
+}
+
+export function parentRow(rows: readonly Row[], index: number): number {
+  const depth = rows[index]?.depth ?? 0;
+  return depth ? rows.findLastIndex((row, i) => i < index && row.depth < depth) : -1;
+}
