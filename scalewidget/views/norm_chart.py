@@ -52,19 +52,22 @@ class NormChart:
         self._lines = bqplot.Lines(scales={"x": x, "y": y}, stroke_width=1.5, display_legend=True)
         self._dots = bqplot.Scatter(scales={"x": x, "y": y}, default_size=24)
         self._flags = [
-            bqplot.Scatter(scales=edge, labels=[label], marker=marker, colors=[color])
+            bqplot.Scatter(
+                scales=edge, labels=[label], marker=marker, colors=[color], default_size=36
+            )
             for label, (marker, color, _) in _FLAGS.items()
         ]
         self._flagged = [False] * len(_FLAGS)
         self._labels: list[str] = []
+        # With no format, bqplot fails on a log axis that spans too little to hold a tick.
+        self._axis = bqplot.Axis(scale=y, side="left", tick_format="~g")
+        self._ticks: Any = None  # the last ticks chosen here; any others are the user's
         self.figure = bqplot.Figure(
             title=metric,
             marks=[self._lines, self._dots, *self._flags],
-            axes=[
-                bqplot.Axis(scale=x, label="step", num_ticks=6),
-                bqplot.Axis(scale=y, side="left", tick_format=".3~g"),
-            ],
-            fig_margin={"top": 44, "bottom": 44, "left": 64, "right": 24},
+            axes=[bqplot.Axis(scale=x, label="step", tick_format="~r"), self._axis],
+            fig_margin={"top": 44, "bottom": 44, "left": 72, "right": 24},
+            legend_location="bottom-left",
             legend_style={"stroke-width": 0},
             layout={"height": "340px"},
         )
@@ -89,8 +92,7 @@ class NormChart:
 
     def _draw(self, names: list[str], series: list[_Series], log: bool) -> None:
         # Lines are padded with NaN, which bqplot leaves out. It would squeeze a width of 1 away.
-        longest = max(len(steps) for steps, _ in series)
-        shape = (len(series), 2 if longest == 1 else longest)
+        shape = (len(series), max(2, *(len(steps) for steps, _ in series)))
         x, values = np.full(shape, np.nan), np.full(shape, np.nan)
         for row, (steps, numbers) in enumerate(series):
             x[row, : len(steps)], values[row, : len(steps)] = steps, numbers
@@ -106,6 +108,9 @@ class NormChart:
         changed: dict[str, Any] = {} if labels == self._labels else {"labels": labels}
         self._labels = labels
         _update(self._lines, x=x, y=np.where(shown, values, np.nan), **changed)
+        if np.array_equal(self._axis.tick_values, self._ticks) and not self._axis.num_ticks:
+            ticks = _log_ticks(values[shown]) if log and shown.any() else None
+            self._axis.tick_values = self._ticks = ticks
 
         beside = np.pad(shown, ((0, 0), (1, 1)))
         alone = shown & ~beside[:, :-2] & ~beside[:, 2:]
@@ -181,6 +186,23 @@ def _bounded(steps: NDArray[np.int64], values: NDArray[np.float64]) -> _Series:
     rows = points.full(steps, values[:, None], np.ones((len(steps), 1), bool))
     thinned = points.thin(rows, points.span_for(rows, MAX_POINTS // 3 - 1))
     return points.join([thinned, rows.take(slice(-1, None))]).series(0)
+
+
+def _log_ticks(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """A few round numbers across positive values. bqplot's own are too many, or none."""
+    low, high = np.log10([values.min(), values.max()])
+    if high - low >= 3:
+        return 10 ** np.arange(np.ceil(low), np.floor(high) + 1, np.ceil((high - low) / 6))
+    if high - low >= 1:
+        ticks = np.outer(10 ** (np.floor(low) + np.arange(4)), [1, 2, 5]).ravel()
+        return ticks[(ticks >= values.min()) & (ticks <= values.max())]
+    spread = np.ptp(values) / 5
+    if spread <= 1e-6 * values.max():
+        return values[:1]
+    step = next(
+        s for s in 10 ** np.floor(np.log10(spread)) * np.array([1, 2, 5, 10]) if s >= spread
+    )
+    return step * np.arange(np.ceil(values.min() / step), np.floor(values.max() / step) + 1)
 
 
 def _update(mark: bqplot.Mark, **traits: object) -> None:

@@ -87,6 +87,26 @@ def test_values_that_would_blank_a_log_axis_are_masked_and_flagged():
     assert dots.x.tolist() == [6]
 
 
+@pytest.mark.parametrize(
+    ("low", "high", "ticks"),
+    [
+        (400.05, 400.45, [400.1, 400.2, 400.3, 400.4]),
+        (0.9, 30, [1, 2, 5, 10, 20]),
+        (5e-4, 2, [1e-3, 1e-2, 1e-1, 1]),
+        (7, 7, [7]),
+    ],
+)
+def test_a_log_axis_gets_round_ticks_until_the_user_sets_some(low, high, ticks):
+    data = run_of([low, 1, 1], [high, 1, 1])
+    chart = chart_of(data, ["a.weight"])
+    axis = chart.figure.axes[1]
+    assert axis.tick_values.tolist() == pytest.approx(ticks)
+    axis.tick_values = [3, 4]
+    add(data, [1e9, 1, 1])
+    chart.refresh()
+    assert axis.tick_values.tolist() == [3, 4]
+
+
 def test_a_linear_axis_draws_zero_and_negative_values():
     data = RunData()
     data.add(*(Scalar(step, "reward", 2.0 - step) for step in (1, 2, 3)))
