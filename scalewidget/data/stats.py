@@ -81,7 +81,10 @@ class Stats:
 
 
 def merge(parts: Iterable[Stats]) -> Stats:
-    """The statistics of all the parts' elements taken together."""
+    """The statistics of all the parts' elements taken together.
+
+    The parts' means are rounded to float64, which shows in a spread under 1e-11 of the mean.
+    """
     parts = list(parts)
     if len(parts) == 1:
         return parts[0]
@@ -94,11 +97,17 @@ def merge(parts: Iterable[Stats]) -> Stats:
     weighted = [(p.finite / counts.finite, p) for p in parts if p.finite]
     if not weighted:
         return counts
-    # Moments are combined in units of the largest magnitude, where nothing can overflow.
-    unit = max(p.abs_max for _, p in weighted) or 1.0
+    # Moments are combined in units of a power of two near the largest magnitude, where nothing
+    # can overflow, and the spread is taken about a first estimate of the mean, then corrected.
+    largest = max(p.abs_max for _, p in weighted)
+    unit = math.ldexp(0.5, math.frexp(largest)[1])
     mean = math.fsum(w * (p.mean / unit) for w, p in weighted)
+    error = math.fsum(w * (p.mean / unit - mean) for w, p in weighted)
     spread = math.hypot(
-        *(math.sqrt(w) * math.hypot(p.spread / unit, p.mean / unit - mean) for w, p in weighted)
+        *(
+            math.sqrt(w) * math.hypot(p.spread / unit, p.mean / unit - mean - error)
+            for w, p in weighted
+        )
     )
     low, high = min(p.min for _, p in weighted), max(p.max for _, p in weighted)
     nonzero = [p for p in parts if len(p.exp_counts)]
@@ -106,8 +115,8 @@ def merge(parts: Iterable[Stats]) -> Stats:
     return replace(
         counts,
         mean=min(max(mean * unit, low), high),
-        mean_abs=min(math.fsum(w * (p.mean_abs / unit) for w, p in weighted), 1.0) * unit,
-        spread=min(spread, 1.0) * unit if low < high else 0.0,
+        mean_abs=min(math.fsum(w * (p.mean_abs / unit) for w, p in weighted) * unit, largest),
+        spread=min(spread * unit, largest) if low < high else 0.0,
         min=low,
         max=high,
         abs_min_nonzero=min((p.abs_min_nonzero for p in nonzero), default=math.nan),

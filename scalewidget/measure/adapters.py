@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
 from . import torch_private
 from .chunks import distinct, flattened, split
@@ -50,9 +50,10 @@ def describe(tensor: Tensor) -> tuple[tuple[int, ...], str]:
     with torch_private.no_torch_function():
         dtype = str(tensor.dtype).removeprefix("torch.")
         try:
-            if type(tensor) is Tensor and not tensor.is_nested:
+            if type(tensor) in (Tensor, Parameter) and not tensor.is_nested:
                 return tuple(tensor.shape), dtype
-            return _odd_shape(tensor), dtype
+            with torch_private.unobserved():  # a subclass may dispatch even for its shape
+                return _odd_shape(tensor), dtype
         except Exception:
             return (), dtype
 

@@ -24,7 +24,7 @@ from .chunks import NATIVE
 from .cpu import calls
 from .norms import Norms, NormSums
 from .results import Pending, Unmeasured
-from .spans import host_span_of
+from .spans import span_of
 from .torch_private import no_torch_function, plain_ops
 from .transfers import Transfers
 
@@ -88,7 +88,7 @@ class Meter:
     def scalar(self, tensor: Tensor) -> Pending[float]:
         """The value of a one-element tensor, or NaN if it can't be read."""
         with no_torch_function():
-            span = host_span_of(tensor) if self._kernels else None
+            span = span_of(tensor) if self._kernels else None
         if span is not None and span[1] == 1 and span[2] in _C_TYPES:
             return Pending(_C_TYPES[span[2]].from_address(span[0]).value)
         with plain_ops():
@@ -109,7 +109,7 @@ class Meter:
 
     def _kernel_stats(self, tensor: Tensor) -> Stats | None:
         with no_torch_function():
-            span = host_span_of(tensor) if self._kernels else None
+            span = span_of(tensor) if self._kernels else None
         return None if span is None else calls.stats(span)
 
     def _kernel_norms(self, tensors: Sequence[Tensor | None]) -> tuple[Norms, Sequence[int]]:
@@ -119,7 +119,7 @@ class Meter:
             others = []
             with no_torch_function():
                 for index, tensor in enumerate(tensors):
-                    span = None if tensor is None else host_span_of(tensor)
+                    span = None if tensor is None else span_of(tensor)
                     if span is None:
                         others.append(index)
                         entries += calls.EMPTY_ENTRY

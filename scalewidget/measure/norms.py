@@ -16,7 +16,7 @@ from . import portable
 from .adapters import elements
 from .cpu import calls
 from .results import Pending, Unmeasured
-from .spans import address_of, host_span_of, span_of
+from .spans import address_of, span_of
 from .transfers import Parcel, Transfers
 
 Norms = NDArray[np.float64]
@@ -55,7 +55,7 @@ class NormSums:
         self, index: int, chunk: Tensor, minus: Tensor | None = None, *, repeat: int = 1
     ) -> None:
         """Both chunks are flat, and alike in size and dtype."""
-        span = host_span_of(chunk) if self._kernels else None
+        span = span_of(chunk) if self._kernels else None
         norms = span and calls.norms([*span, 0 if minus is None else address_of(minus)])
         self._parts.append(portable.norm(chunk, minus) if norms is None else norms.tolist())
         self._places.append((index, repeat))
@@ -84,6 +84,6 @@ def _can_batch(tensor: Tensor) -> bool:
     return (
         tensor.device.type in _BATCHING_DEVICES
         and tensor.dtype != torch.float64
-        and span_of(tensor) is not None
+        and span_of(tensor, any_device=True) is not None
         and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )

@@ -23,7 +23,8 @@ from .transfers import Parcel
 
 _TYPES = {SINGLE: (torch.float32, torch.int32), DOUBLE: (torch.float64, torch.int64)}
 #: Separate histograms for one chunk. With one, a GPU's threads would queue for a few counters.
-_LANES = 256
+_DEVICE_LANES = 256
+_CPU_LANES = 1
 
 
 def stats(chunk: Tensor) -> Parcel[Stats]:
@@ -51,7 +52,7 @@ def _count_bins(magnitude: Tensor, form: Format) -> Tensor:
     # A subnormal's bits, converted as an integer, have the exponent of its leading one.
     leading = (magnitude.to(real).view(integer) >> form.mantissa).sub_(form.bias - 1).clamp_(min=0)
     bins = (field + form.mantissa).where(field > 0, leading).add_(magnitude > form.infinity).long()
-    lanes = 1 if bins.is_cpu else _LANES
+    lanes = _CPU_LANES if bins.is_cpu else _DEVICE_LANES
     whole = len(bins) - len(bins) % lanes
     counts = bins.new_zeros((lanes, form.bins), dtype=torch.int32)
     one = counts.new_ones(())

@@ -18,12 +18,12 @@ _KINDS = {dtype: (kind, dtype.itemsize) for kind, dtype in enumerate(NATIVE)}
 address_of = getattr(Tensor, "const_data_ptr", Tensor.data_ptr)
 
 
-def span_of(tensor: Tensor) -> Span | None:
-    """None for anything odd. It reads only metadata, so `no_torch_function` hides it."""
+def span_of(tensor: Tensor, any_device: bool = False) -> Span | None:
+    """None for anything odd or, by default, not on the CPU. `no_torch_function` hides it fully."""
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
         return None
     try:
-        if tensor.is_nested or tensor.is_neg():
+        if not (tensor.is_cpu or any_device) or tensor.is_nested or tensor.is_neg():
             return None
         kind, size = _KINDS[tensor.dtype]
         address, numel, skipped = address_of(tensor), tensor.numel(), tensor.storage_offset()
@@ -36,10 +36,6 @@ def span_of(tensor: Tensor) -> Span | None:
     except (KeyError, RuntimeError):  # another dtype, or a kind of tensor that has no storage
         pass
     return None
-
-
-def host_span_of(tensor: Tensor) -> Span | None:
-    return span_of(tensor) if tensor.is_cpu else None
 
 
 def _is_permuted(tensor: Tensor) -> bool:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import enum
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -101,3 +104,222 @@ def norms_in_float64(tensors: list[Tensor]) -> Tensor:
 def native_library_path() -> str:
     """torch's compiled module, through which the OpenMP runtime that it uses can be found."""
     return torch._C.__file__
+
+
+# Modules. The public iterators build a name for everything, which is too slow for every step.
+
+
+def members(module: nn.Module) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+    """A module's own parameters and its children, with those it holds twice listed twice."""
+    parameters = [(name, p) for name, p in module._parameters.items() if p is not None]
+    return parameters, [(name, m) for name, m in module._modules.items() if m is not None]
+
+
+def scan_modules(root: nn.Module) -> tuple[list[Any], list[object], bool]:
+    """Every parameter slot, a value that changes whenever a name or a tie does, and whether
+    `compile()` was called on any module."""
+    modules: list[Any] = [root]
+    slots: list[Any] = []
+    shape: list[object] = []
+    seen, compiled = {id(root), id(None)}, False
+    for module in modules:
+        state = module.__dict__
+        compiled = compiled or state.get("_compiled_call_impl") is not None
+        if parameters := state["_parameters"]:
+            shape += parameters.keys()
+            slots += parameters.values()
+        if children := state["_modules"]:
+            for name, child in children.items():
+                shape += (name, key := id(child))
+                if key not in seen:
+                    seen.add(key)
+                    modules.append(child)
+    shape += map(id, slots)
+    return slots, shape, compiled
+
+
+def own_buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
+    """Assigning through the module would run the user's registration hooks."""
+    return module._buffers
+
+
+# torch.compile.
+
+#: The method that runs a module with its hooks. Dynamo knows it by name and never traces it, so
+#: replacing it, unlike `__call__`, adds no guard and causes no recompilation.
+MODULE_CALL = "_call_impl"
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def module_call_changed() -> None:
+    """Dynamo takes a slower route through modules unless it recognises `MODULE_CALL`."""
+    for name in ("torch._dynamo.utils", "torch._dynamo.variables.nn_module"):
+        if name in sys.modules:
+            vars(sys.modules[name])["unpatched_nn_module_call_impl"] = nn.Module._call_impl
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside a `torch.compile` wrapper. Asking `isinstance` would import Dynamo."""
+    return module.__dict__["_modules"]["_orig_mod"] if "dynamo_ctx" in module.__dict__ else module
+
+
+def in_compiled_region() -> bool:
+    """Whether Dynamo would compile the next frame. `is_compiling` is true only while it traces."""
+    return eval_frame.get_eval_frame_callback() is not None
+
+
+def never_compile(function: _F, recursive: bool = True) -> _F:
+    """Keeps Dynamo from compiling a function's frames, and if `recursive` those that it calls.
+
+    `torch.compiler.disable` imports Dynamo, which takes over a second, and adds a wrapper.
+    """
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(
+        action.SKIP, action.SKIP if recursive else action.DEFAULT
+    )
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def eager(function: _F) -> _F:
+    """As `never_compile`, and Dynamo won't inline it either: it must really run each time."""
+    vars(function)["_torchdynamo_disable"] = True
+    return never_compile(function)
+
+
+@contextmanager
+def compilation_off(model: nn.Module) -> Iterator[None]:
+    """Runs compiled modules as written. The caller restores the modules' attributes."""
+    for module in model.modules():
+        vars(module).pop("_compiled_call_impl", None)
+        if (inner := uncompiled(module)) is not module:
+            vars(module)["_call_impl"] = inner
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+# The function mode stack. `with mode:` can only push and pop at the top.
+
+
+def place_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> None:
+    """Puts a mode at the bottom of this thread's stack, or takes it out from wherever it is."""
+    size = torch._C._len_torch_function_stack()
+    stack = [torch._C._pop_torch_function_stack() for _ in range(size)][::-1]
+    stack = [other for other in stack if other is not mode]
+    if present:  # `with torch.device(…)` insists on the very bottom
+        stack.insert(bool(stack) and type(stack[0]).__name__ == "DeviceContext", mode)
+    for other in stack:
+        torch._C._push_on_torch_function_stack(other)
+
+
+# Autograd.
+
+#: The sequence number of the next autograd node, which ties each node to the op that made it.
+next_sequence: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def sequence_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that a view was made from, as autograd sees it."""
+    return tensor._base
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts in-place writes. Inference tensors don't."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def grad_fn_of(tensor: Tensor) -> Any:
+    """None also for a view that autograd refuses to update after a write to its base."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def storage_of(tensor: Tensor) -> tuple[int, int]:
+    """A storage's identity and size, or zeros. `data_ptr` would copy a copy-on-write tensor."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return 0, 0
+    if is_transformed(tensor):
+        return 0, 0
+    storage = tensor.untyped_storage()
+    return storage._cdata, storage.nbytes()
+
+
+def output_shape(node: Any, output: int) -> tuple[int, ...] | None:
+    """The shape of what a node's op returned, which autograd keeps to check gradients by."""
+    try:
+        return tuple(node._input_metadata[output].shape)
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        return None
+
+
+def is_checkpoint(node: Any) -> bool:
+    """A re-entrant checkpoint's node, torch's or a copy of it, holds the function to rerun."""
+    return hasattr(node, "run_function")
+
+
+class Unseen(enum.Enum):
+    FREED = "freed by backward"
+    PACKED = "held by a hook, such as a checkpoint's"
+
+
+@functools.cache
+def _saved_attributes(node_type: type) -> list[tuple[str, str]]:
+    names = dir(node_type)
+    raw = [(n.removeprefix("_raw_saved_"), n) for n in names if n.startswith("_raw_saved_")]
+    rest = [(n.removeprefix("_saved_"), n) for n in names if n.startswith("_saved_")]
+    return sorted({**dict(rest), **dict(raw)}.items())
+
+
+def saved_by(node: Any) -> Iterator[tuple[str, Any]]:
+    """What a node saved, without unpacking it: that would make a checkpoint recompute."""
+    for name, attribute in _saved_attributes(type(node)):
+        try:
+            value = getattr(node, attribute)
+        except RuntimeError:
+            yield name, Unseen.FREED
+            continue
+        if not attribute.startswith("_raw"):
+            yield name, value
+            continue
+        several = isinstance(value, tuple)
+        for i, saved in enumerate(value if several else [value]):
+            label = f"{name}[{i}]" if several else name
+            if getattr(saved, "unpack_hook", True) is not None:
+                yield label, Unseen.PACKED
+            elif saved.data is not None:
+                yield label, saved.data
+            else:
+                try:
+                    saved.unpack()  # gives None for a tensor that was never needed
+                except RuntimeError:
+                    yield label, Unseen.FREED
+
+
+@contextmanager
+def accumulation_hooks_off(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """Such a hook may step an optimizer, and its handle is not ours to remove."""
+    tables = {id(t): t for leaf in leaves if (t := leaf._post_accumulate_grad_hooks)}
+    before = [(table, dict(table)) for table in tables.values()]
+    try:
+        for table, _ in before:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in before:
+            table.update(hooks)
+
+
+def current_scale(scaler: Any) -> Tensor | float:
+    """A scaler's factor. The public `get_scale` waits for the device."""
+    scale = getattr(scaler, "_scale", None)
+    return scale if isinstance(scale, Tensor) else scaler.get_scale()

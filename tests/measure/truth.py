@@ -12,7 +12,7 @@ GRAIN = 1e-323
 
 
 def as_float64(tensor):
-    return tensor.detach().cpu().double().resolve_neg().flatten().numpy()
+    return tensor.detach().cpu().double().resolve_neg().flatten().clone().numpy()
 
 
 def _root(fraction):

@@ -37,6 +37,7 @@ def stats(span: Span) -> Stats | None:
     if not first:
         return Stats(*counts, 0.0, 0.0, 0.0, 0.0, 0.0) if job[jobs.BINS] else Stats(*counts)
     used = np.frombuffer(job, np.int64, job[jobs.LAST_BIN] + 1 - first, 8 * (jobs.BINS + first))
+    moments: tuple[float, float, float, float, float, float]
     moments = _MOMENTS.unpack_from(job, 8 * jobs.MOMENTS)
     return Stats(*counts, *moments, form.exponent_of(first), used.copy())
 

@@ -12,14 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import float32, float64, int16, int32, int64, uint16
-from numba.cpython.unsafe.numbers import leading_zeros
 from numba.extending import register_jitable
 
 from ..bins import DOUBLE, SINGLE
 from . import jobs
 from .jobs import BLOCK, PIECE, ROW
 from .passes import GROUP, count_window, deviations, scan, squares, widen
-from .pointers import fetch_add, from_bits, on_stack, pointer
+from .pointers import fetch_add, from_bits, leading_zeros, on_stack, pointer
 
 Worker = Callable[[Any], None]
 

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.cpython.unsafe import numbers
 
 from .vectors import I64
+
+# numba's own hints for these count the typing context, which callers don't pass.
+intrinsic: Any = extending.intrinsic
+leading_zeros: Any = numbers.leading_zeros
 
 
 @intrinsic
