@@ -1,0 +1,84 @@
+"""Acts on a step whose loss or gradients are not finite, so that its cause can be named."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import torch
+
+from ..data.records import Incident
+from ..data.run_data import RunData
+from ..data.trace import Trace
+from .replay import HeldPass, replay
+from .steps import Step, all_finite, trace_records
+from .tree import ModelTree
+
+#: Each incident keeps a trace for good. Later ones are only marked in the history.
+MAX_INCIDENTS = 8
+
+
+class Incidents:
+    def __init__(self, tree: ModelTree, data: RunData) -> None:
+        self._tree, self._data = tree, data
+        self._last_bad: int | None = None
+        #: A step could not be replayed, so the one after it must be captured.
+        self.capture_next = False
+
+    def check_captured(self, step: Step, trace: Trace) -> None:
+        """Adds a captured step's trace to the run, for good if it shows a fault."""
+        incident = [Incident(step.number, "captured")] if self._is_new(step) else []
+        keep, self.capture_next = self.capture_next or bool(incident), False
+        self._data.add(*trace_records(replace(trace, keep=keep)), *incident)
+
+    def check(self, step: Step, passes: list[HeldPass], obstacle: str) -> None:
+        if not self._is_new(step):
+            return
+        obstacle = obstacle or self._obstacle(passes)
+        if not obstacle:
+            try:
+                trace = replay(
+                    self._tree, passes, step.number, step.scale.value if step.scale else 1
+                )
+            except Exception as error:  # the user's model, in a call that the user did not make
+                obstacle = f"the replay raised {type(error).__name__}"
+            else:
+                outcome = "replayed" if _recurred(trace, step) else "not_reproduced"
+                self._data.add(trace, Incident(step.number, outcome))  # type: ignore[arg-type]
+                return
+        self.capture_next = True
+        self._data.add(Incident(step.number, "not_replayed", obstacle))
+
+    def _is_new(self, step: Step) -> bool:
+        """Only the first of a run of bad steps counts, and none that a scaler skips."""
+        if step.finite or step.skipped:
+            return False
+        last_bad, self._last_bad = self._last_bad, step.number
+        known = last_bad is not None and step.number - last_bad <= 1
+        return not known and len(self._data.incidents) < MAX_INCIDENTS
+
+    def _obstacle(self, passes: list[HeldPass]) -> str:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return "training is distributed"
+        if self._tree.compiled_in_place:
+            return "the model is compiled"
+        if not passes:
+            return "its forward pass could not be followed"
+        if any(g is None for held in passes for g in held.gradients.values()):
+            return "backward built a graph of its own"
+        return ""
+
+
+def _recurred(trace: Trace, step: Step) -> bool:
+    """Whether the replay went wrong wherever the step did, as far as the model is concerned.
+
+    The gradients held from the step are fed in again, so they alone prove nothing about a loss
+    that the model computed.
+    """
+    if not all(math.isfinite(loss.value) for loss in step.returned_losses):
+        results = [trace.fwd[root] for root in trace.roots]
+    elif step.unclipped is not None and not all_finite(step.unclipped.measured.value):
+        results = [s for n, s in zip(trace.nodes, trace.bwd, strict=True) if n.kind == "parameter"]
+    else:
+        return True  # only a loss outside the model is bad, and the replay shows what fed it
+    return any(stats is not None and stats.finite < stats.numel for stats in results)

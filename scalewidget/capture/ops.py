@@ -1,0 +1,128 @@
+"""The torch function mode that sees each op, and what an op's name says about it."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ..measure import torch_private as private
+
+_TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
+_QUERIES = frozenset(
+    {"size", "dim", "numel", "stride", "item", "tolist", "is_contiguous", "is_floating_point"}
+    | {"is_complex", "data_ptr", "register_hook", "retain_grad", "backward", "grad"}
+)
+_OPERATORS = {
+    **{name: name for name in ("add", "sub", "rsub", "mul", "div", "rdiv", "pow", "rpow", "mod")},
+    **{name: name for name in ("neg", "abs", "matmul", "floordiv", "getitem", "setitem")},
+    **{"radd": "add", "rmul": "mul", "truediv": "div", "rtruediv": "rdiv", "rmatmul": "matmul"},
+    **{"rfloordiv": "floordiv", "rmod": "mod", "reversed": "flip", "itruediv": "div_"},
+    **{f"i{name}": f"{name}_" for name in ("add", "sub", "mul", "div", "floordiv", "mod", "pow")},
+}
+_COPIES = frozenset({"clone", "contiguous", "reshape", "flatten", "detach", "data"})
+#: These can return as many elements of a tensor as it has, without returning each one once.
+_RESAMPLING = frozenset({"as_strided", "unfold"})
+_UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
+
+
+class Op(NamedTuple):
+    name: str
+    #: Writes to its first argument.
+    in_place: bool
+
+    def given(self, kwargs: dict) -> Op:
+        """The op as this call's keywords make it."""
+        return self._replace(in_place=True) if kwargs.get("inplace") is True else self
+
+    def written(self, args: tuple, output: Any) -> Any:
+        """What the op produced: `x[i] = y` returns nothing."""
+        return args[0] if output is None and self.in_place and args else output
+
+    @property
+    def copies(self) -> bool:
+        """Its output holds exactly its input's values, as a view or not."""
+        return self.name in _COPIES
+
+    @property
+    def resamples(self) -> bool:
+        return self.name in _RESAMPLING
+
+    @property
+    def uninitialised(self) -> bool:
+        return self.name in _UNINITIALISED
+
+
+@functools.lru_cache(maxsize=4096)
+def identify(func: Callable) -> Op | None:
+    """None for a call that only asks about a tensor."""
+    name = getattr(func, "__name__", type(func).__name__).partition(".")[0]
+    if name == "__get__":
+        name = getattr(getattr(func, "__self__", None), "__name__", "")
+        return Op(name, False) if name in _TENSOR_PROPERTIES else None
+    name = _OPERATORS.get(name[2:-2], "") if name.endswith("__") else name.lstrip("_")
+    if not name or name in _QUERIES:
+        return None
+    writes = name.endswith("_") and name not in ("requires_grad_", "detach_")
+    return Op(name, writes or name == "setitem")
+
+
+class OpMode(TorchFunctionMode):
+    """Hands each op to `handler(op, func, args, kwargs)`, which must call it.
+
+    It may outlive the `with` blocks that were open when it was armed, so it sits at the bottom of
+    the mode stack, where no `with` block can pop it by mistake.
+    """
+
+    def __init__(self, handler: Callable[[Op, Callable, tuple, dict], Any]) -> None:
+        super().__init__()
+        self._handler: Callable[[Op, Callable, tuple, dict], Any] | None = handler
+        self.armed = False
+
+    def arm(self) -> None:
+        self.armed = True
+        private.place_mode(self, present=True)
+
+    def lift(self) -> None:
+        self.armed = False
+        private.place_mode(self, present=False)
+
+    def close(self) -> None:
+        self._handler = None
+        self.lift()
+
+    @private.never_compile
+    def __torch_function__(
+        self, func: Callable, types: Any, args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or not self.armed or self._handler is None:
+            return func(*args, **kwargs)
+        if func is torch.nn.functional.multi_head_attention_forward and _redispatch is not None:
+            with self:  # opens it up, or all its ops would be one row
+                return _redispatch(func, types, args, kwargs)
+        op = identify(func)
+        return func(*args, **kwargs) if op is None else self._handler(op, func, args, kwargs)
+
+
+_redispatch = getattr(torch.overrides, "redispatch_function", None)
+
+_LIBRARIES = tuple(
+    folder + os.sep
+    for folder in (os.path.dirname(torch.__file__), os.path.dirname(os.path.dirname(__file__)))
+)
+
+
+def calling_line() -> tuple[CodeType, int] | None:
+    """The innermost line that is neither torch's nor ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return frame and (frame.f_code, frame.f_lineno)

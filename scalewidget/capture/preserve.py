@@ -1,0 +1,96 @@
+"""Lets a pass of our own run on the user's model and leave no mark."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..measure import torch_private as private
+
+
+class RandomState:
+    """Torch's generators, for the CPU and the given devices."""
+
+    def __init__(self, devices: Iterable[torch.device] = ()) -> None:
+        self._cpu = torch.get_rng_state()
+        self._devices = [(d, torch.get_device_module(d).get_rng_state(d)) for d in devices]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu)
+        for device, state in self._devices:
+            torch.get_device_module(device).set_rng_state(state, device)
+
+
+def accelerators(tensors: Iterable[Tensor]) -> set[torch.device]:
+    return {t.device for t in tensors if t.device.type not in ("cpu", "meta")}
+
+
+class Preserved:
+    """The parameters' values, copied only when an op is about to overwrite one."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._data = [(p, p.data) for p in model.parameters() if not is_lazy(p)]
+        self._by_memory: dict[int, list[Tensor]] = {}
+        for _, data in self._data:
+            self._by_memory.setdefault(private.storage_of(data)[0], []).append(data)
+        self._by_memory.pop(0, None)
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        for module in model.modules():  # the one torch op that writes a weight unannounced
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
+                self.before_write(module.weight)
+
+    def before_write(self, target: Tensor) -> None:
+        for data in self._by_memory.pop(private.storage_of(target)[0], ()):
+            self._copies.append((data, data.clone()))
+
+    def restore(self) -> None:
+        for data, copy in self._copies:
+            data.copy_(copy)
+        for parameter, data in self._data:
+            if private.storage_of(parameter) != private.storage_of(data):
+                parameter.data = data
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[Preserved]:
+    """Puts back every random generator, attribute, buffer and parameter on the way out.
+
+    The pass runs on copies of the buffers, so a graph that saved the real ones stays valid.
+    """
+    generators = RandomState(accelerators([*model.parameters(), *model.buffers()]))
+    python, numpy = random.getstate(), np.random.get_state()
+    attributes = [(module, dict(vars(module))) for module in model.modules()]
+    containers = [
+        (held, held.copy())
+        for _, saved in attributes
+        for held in saved.values()
+        if type(held) in (dict, list)
+    ]
+    buffers = [(m, name, b) for m, _ in attributes for name, b in private.own_buffers(m).items()]
+    parameters = Preserved(model)
+    try:
+        copies = {
+            id(b): b.detach().clone() for _, _, b in buffers if b is not None and not is_lazy(b)
+        }
+        for module, name, buffer in buffers:
+            private.own_buffers(module)[name] = copies.get(id(buffer), buffer)
+        yield parameters
+    finally:
+        for module, saved in attributes:
+            vars(module).clear()
+            vars(module).update(saved)
+        for held, before in containers:
+            held.clear()
+            held.update(before) if isinstance(held, dict) else held.extend(before)
+        for module, name, buffer in buffers:
+            private.own_buffers(module)[name] = buffer
+        parameters.restore()
+        generators.restore()
+        random.setstate(python)
+        np.random.set_state(numpy)

@@ -1,0 +1,132 @@
+"""Step 0: one pass on an example batch, before any training."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..data.records import Scalar, Vector
+from ..data.run_data import Record
+from ..measure import Meter, describe
+from .recorder import Recorder
+from .side_pass import side_backward, side_pass
+from .steps import trace_records
+from .tree import ModelTree, class_name
+from .values import map_tensors, named_tensors, returned_loss, tensors_in
+
+SEEDED = (
+    "The model gave no loss, so backward started from a seeded random gradient of unit scale. "
+    "Pass loss_fn= to see real gradients."
+)
+NO_GRAPH = "Nothing that the model returned requires a gradient, so there was no backward pass."
+LAZY = "The model has parameters that are not initialised yet, so the probe ran on a copy of it."
+
+
+def probe(
+    tree: ModelTree,
+    args: tuple,
+    kwargs: dict[str, Any],
+    loss_fn: Callable[[Any], Tensor] | None = None,
+    backward: bool = True,
+    notices: Sequence[str] = (),
+) -> list[Record]:
+    model = tree.root
+    assert model is not None
+    if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
+        model, notices = copy.deepcopy(model), [*notices, LAZY]
+        tree = ModelTree(model, tree.shows)
+        with torch.random.fork_rng(), torch.no_grad():
+            _forward(model, *map_tensors((args, kwargs), _own_copy, lambda other: other))
+    meter = Meter()
+    with side_pass(tree, meter) as recorder, torch.set_grad_enabled(backward):
+        output = _forward(model, *map_tensors((args, kwargs), _own_copy, lambda other: other))
+        loss = returned_loss(output) if loss_fn is None else _apply(loss_fn, output)
+        recorder.pause()
+        value = None if loss is None else meter.scalar(loss)
+        roots = [t for t in (tensors_in(output) if loss is None else [loss]) if t.requires_grad]
+        del output
+        if backward:
+            _backward(recorder, tree, roots, seeded=loss is None)
+        recorder.add_parameters()
+        norms = meter.norms(tree.parameters())
+    for notice in notices:
+        recorder.notice(notice)
+    records = trace_records(recorder.trace(0, "probe"))
+    records.append(Vector(0, "weight_norm", tree.layout, norms.value))
+    return records if value is None else [*records, Scalar(0, "loss", value.value)]
+
+
+def _own_copy(tensor: Tensor) -> Tensor:
+    """The model may write to its input, and the input's own graph is none of our business."""
+    copied = tensor.detach().clone()
+    return copied.requires_grad_().clone() if tensor.requires_grad else copied
+
+
+def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
+    __tracebackhide__ = True
+    try:
+        return model(*args, **kwargs)
+    except Exception as error:
+        given = [(f"{name}=", t) for name, t in named_tensors(kwargs)]
+        tensors = [*(("", t) for t in tensors_in(args)), *given]
+        shown = ", ".join(f"{n}{describe(t)[1]}{list(describe(t)[0])}" for n, t in tensors[:6])
+        raise ValueError(
+            f"{class_name(model)} rejected the probe's inputs ({shown or 'no tensors'}): "
+            f"{_brief(error)}. Pass inputs= as the model takes them: a tensor, a tuple of "
+            "positional arguments, or a mapping of keywords."
+        ) from error
+
+
+def _apply(loss_fn: Callable[[Any], Tensor], output: Any) -> Tensor:
+    try:
+        loss = loss_fn(output)
+    except Exception as error:
+        raise ValueError(
+            f"loss_fn failed on the model's output (a {type(output).__name__}): {_brief(error)}. "
+            "It is called as loss_fn(output)."
+        ) from error
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise ValueError(
+            f"loss_fn must return a tensor with one element, but returned {got}. "
+            "Reduce it with .mean() or .sum(), and don't call .item()."
+        )
+    return loss
+
+
+def _backward(recorder: Recorder, tree: ModelTree, roots: list[Tensor], seeded: bool) -> None:
+    if not roots:
+        recorder.notice(NO_GRAPH)
+        return
+    seeds: list[Tensor | None] = [None] * len(roots)
+    if seeded:
+        recorder.notice(SEEDED)
+        generator = torch.Generator().manual_seed(0)
+        seeds = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in roots]
+    try:
+        side_backward(recorder, tree, roots, seeds)
+    except RuntimeError as error:
+        raise ValueError(
+            f"The probe's backward pass failed: {_brief(error)}. "
+            "Pass backward=False to see the forward pass alone."
+        ) from error
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300].rstrip('.')}"
+
+
+def warm_up(tree: ModelTree) -> None:
+    """Loads the CPU kernels now, so that step 1's cost is what later captures will cost."""
+    dtypes = {p.dtype for p in tree.parameters() if p.is_cpu and p.is_floating_point()}
+    meter = Meter()
+    for dtype in dtypes:
+        sample = torch.ones(2, dtype=dtype, device="cpu")
+        meter.stats(sample)
+        meter.norms([sample])
+    meter.resolve()

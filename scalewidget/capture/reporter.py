@@ -1,0 +1,81 @@
+"""Passes a session's measurements on to the run as they become ready, with what they imply."""
+
+from __future__ import annotations
+
+import os
+
+import psutil
+import torch
+
+from ..data.records import Incident, Notice, Scalar
+from ..data.run_data import RunData
+from ..measure import Meter
+from .steps import Step, all_finite
+from .user_scalars import UserScalars
+
+#: The loss that backward starts from is taken as scaled when it is this much larger than the
+#: loss that the model returned.
+_SCALED_RATIO = 16
+SCALED = (
+    "Gradients are scaled: backward starts from a multiple of the loss, and no GradScaler was "
+    "found. Pass scaler= (anything with get_scale()) to see them unscaled."
+)
+
+
+class Reporter:
+    def __init__(self, data: RunData, meter: Meter) -> None:
+        self._data, self._meter = data, meter
+        self.scalars = UserScalars(meter)
+        self._waiting: list[Step] = []
+        self._weights_finite = True
+        #: Whether results lag behind their step, as they do on an accelerator.
+        self.asynchronous = False
+
+    def notice(self, key: str, text: str) -> None:
+        if key not in self._data.notices:
+            self._data.add(Notice(key, text))
+
+    def step(self, step: Step) -> None:
+        """A step may be reported again, once another optimizer has added to it."""
+        if step not in self._waiting:
+            self._waiting.append(step)
+        self.asynchronous = not step.ready
+        self.flush()
+
+    def system(
+        self, step: int, batch_size: int, seconds: float, devices: set[torch.device]
+    ) -> None:
+        facts = {"batch_size": batch_size, "step_time": seconds, "memory": _memory(devices)}
+        self._data.add(*(Scalar(step, f"system/{k}", v) for k, v in facts.items() if v))
+
+    def resolve(self) -> None:
+        """The one wait for the device in a step."""
+        self._meter.resolve()
+        self.flush()
+
+    def flush(self) -> None:
+        if scalars := self.scalars.take_ready():
+            self._data.add(*scalars)
+        while self._waiting and self._waiting[0].ready:
+            step = self._waiting.pop(0)
+            self._data.add(*step.records(with_loss=not self.scalars.has(step.number, "loss")))
+            self._check_weights(step)
+            if step.returned_losses and step.scale is None:
+                loss, started = abs(step.loss or 0), abs(step.backward_loss or 0)
+                if started > _SCALED_RATIO * loss * len(step.backward_losses) > 0:
+                    self.notice("scaled", SCALED)
+
+    def _check_weights(self, step: Step) -> None:
+        if step.weights is None:
+            return
+        was_finite, self._weights_finite = self._weights_finite, all_finite(step.weights.value)
+        if was_finite and not self._weights_finite and step.finite:
+            self._data.add(Incident(step.number, "update"))
+
+
+def _memory(devices: set[torch.device]) -> int:
+    """Bytes that torch has reserved on the model's accelerators, else the process's own."""
+    if not devices:
+        return psutil.Process(os.getpid()).memory_info().rss
+    readers = ((getattr(torch.get_device_module(d), "memory_reserved", None), d) for d in devices)
+    return sum(read(device) for read, device in readers if read)

@@ -1,0 +1,86 @@
+"""A recorded forward and backward pass of our own, which training never notices."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from ..measure import Meter, Pending
+from ..measure import torch_private as private
+from . import intercept
+from .autograd_walk import leaf_of, reachable
+from .preserve import preserved
+from .recorder import Recorder
+from .tree import ModelTree
+
+
+def _reraise(error: Exception) -> None:
+    raise error
+
+
+@contextmanager
+def side_pass(tree: ModelTree, meter: Meter, explicit: bool = True) -> Iterator[Recorder]:
+    """Records the model calls made in the block, then puts the model back as it was."""
+    model = tree.root
+    assert model is not None
+    recorder = Recorder(tree, meter, _reraise, explicit)
+    with (
+        torch.inference_mode(False),
+        intercept.only(recorder),
+        preserved(model) as parameters,
+        private.compilation_off(model),
+    ):
+        tree.parameters()
+        recorder.before_write = parameters.before_write
+        try:
+            yield recorder
+        finally:
+            recorder.close()
+    meter.resolve()
+
+
+def side_backward(
+    recorder: Recorder,
+    tree: ModelTree,
+    roots: Sequence[Tensor],
+    seeds: Sequence[Tensor | None],
+    earlier: Sequence[Tensor | None] = (),
+    scale: Pending[float] | None = None,
+) -> list[Tensor | None]:
+    """Runs backward, touching no `.grad`. Returns the parameters' gradients, plus `earlier`."""
+    recorder.pause()
+    nodes = reachable(roots)
+    leaves = [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
+    parameters = tree.parameters()
+    recorder.begin_backward(roots, scale)
+    if any(map(private.is_checkpoint, nodes)):
+        found = _through_checkpoints([*leaves, *parameters], roots, seeds)
+    else:
+        results = torch.autograd.grad(roots, leaves, list(seeds), allow_unused=True)
+        found = dict(zip(map(id, leaves), results, strict=True))
+    recorder.end_backward(True)
+    gradients = [found.get(id(parameter)) for parameter in parameters]
+    for i, before in enumerate(earlier):
+        if before is not None:
+            gradients[i] = before if (new := gradients[i]) is None else before + new
+    recorder.end_micro_batch(gradients, scale)
+    return gradients
+
+
+def _through_checkpoints(
+    leaves: list[Tensor], roots: Sequence[Tensor], seeds: Sequence[Tensor | None]
+) -> dict[int, Tensor | None]:
+    """Re-entrant checkpoints refuse `autograd.grad`, so each `.grad` is set aside meanwhile."""
+    before = [(leaf, leaf.grad) for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        with private.accumulation_hooks_off(leaves):
+            torch.autograd.backward(roots, list(seeds))
+        return {id(leaf): leaf.grad for leaf in leaves}
+    finally:
+        for leaf, gradient in before:
+            leaf.grad = gradient

@@ -1,0 +1,130 @@
+"""The modules and parameters of a model, found afresh each step and held weakly."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from ..data.layout import Layout, ancestors
+from ..data.records import ModelInfo
+from ..measure import describe
+from ..measure import torch_private as private
+
+
+class PathFilter:
+    """Glob patterns on module paths. A pattern that matches a module matches all inside it."""
+
+    def __init__(self, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
+        self.include, self.exclude = tuple(include), tuple(exclude)
+        self._known: dict[str, bool] = {}
+
+    def __call__(self, path: str) -> bool:
+        if path not in self._known:
+            wanted = not self.include or matches(path, self.include)
+            self._known[path] = wanted and not matches(path, self.exclude)
+        return self._known[path]
+
+
+def matches(path: str, patterns: Sequence[str]) -> bool:
+    paths = (path, *filter(None, ancestors(path)))
+    return any(p == pattern or fnmatchcase(p, pattern) for p in paths for pattern in patterns)
+
+
+def _join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+class ModelTree:
+    """`torch.compile` wrappers are transparent: they add nothing to a path."""
+
+    def __init__(self, model: nn.Module, shows: PathFilter | None = None) -> None:
+        self._root = weakref.ref(private.uncompiled(model))
+        self.shows = shows or PathFilter()
+        #: By the module's id. A module that is held in several places has its first path.
+        self.modules: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
+        #: The names of what `parameters` returns. A new object whenever the model changes.
+        self.layout = Layout(())
+        #: Whether a module was compiled in place, so that no op mode may be active around it.
+        self.compiled_in_place = False
+        self._shape: list[object] = []
+        self._positions: list[int] = []
+        self.parameters()
+
+    @property
+    def root(self) -> nn.Module | None:
+        return self._root()
+
+    def path_of(self, module: nn.Module) -> str | None:
+        path, ref = self.modules.get(id(module), (None, None))
+        return path if ref is not None and ref() is module else None
+
+    def parameters(self) -> list[Tensor]:
+        """The tracked parameters as they are now, in the order of `layout`."""
+        root = self._root()
+        if root is None:
+            self.layout = Layout(())
+            return []
+        slots, shape, self.compiled_in_place = private.scan_modules(root)
+        if shape != self._shape:
+            self._shape = shape
+            self._index(root, slots)
+        return [slots[i] for i in self._positions]
+
+    def named_buffers(self) -> dict[int, str]:
+        """Buffer names by the buffer's id."""
+        return {
+            id(buffer): _join(path, name)
+            for path, module in self.named_modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        }
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        held = ((path, ref()) for path, ref in self.modules.values())
+        return [(path, module) for path, module in held if module is not None]
+
+    def info(self) -> ModelInfo:
+        root = self._root()
+        if root is None:
+            return ModelInfo()
+        params = [p for p in root.parameters() if not nn.parameter.is_lazy(p)]
+        by_size = sorted(params, key=lambda p: -p.numel())
+        return ModelInfo(
+            name=class_name(root),
+            parameters=sum(p.numel() for p in params),
+            trainable=sum(p.numel() for p in params if p.requires_grad),
+            dtypes=tuple(dict.fromkeys(describe(p)[1] for p in by_size)),
+            devices=tuple(dict.fromkeys(str(p.device) for p in by_size)),
+        )
+
+    def _index(self, root: nn.Module, slots: list[Tensor]) -> None:
+        self.modules = {}
+        names: dict[int, list[str]] = {}
+        stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", root, ())]
+        while stack:
+            path, module, above = stack.pop()
+            module = private.uncompiled(module)
+            if id(module) in above:
+                continue
+            self.modules.setdefault(id(module), (path, weakref.ref(module)))
+            own, children = private.members(module)
+            for name, parameter in own:
+                names.setdefault(id(parameter), []).append(_join(path, name))
+            stack += [(_join(path, n), c, (*above, id(module))) for n, c in reversed(children)]
+        position = {id(parameter): i for i, parameter in enumerate(slots)}
+        shown = {
+            key: held
+            for key, held in names.items()
+            if any(self.shows(name.rpartition(".")[0]) for name in held)
+        }
+        self._positions = [position[key] for key in shown]
+        self.layout = Layout(
+            tuple(held[0] for held in shown.values()),
+            tuple((alias, i) for i, held in enumerate(shown.values()) for alias in held[1:]),
+        )
+
+
+def class_name(module: nn.Module) -> str:
+    return str(vars(module).get("original_name") or type(module).__name__)

@@ -1,0 +1,144 @@
+"""`Run`: the user's handle on what was measured."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from .data.finding import Finding
+from .data.points import NO_STEP
+from .data.records import BUILT_IN_METRICS
+from .data.run_data import RunData
+from .data.trace import Trace
+from .data.words import suggestion
+from .diagnose import Diagnosis
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Run:
+    """What a tracker measured. Get one from `Tracker.run` or `ScaleWidget.run`."""
+
+    _data: RunData
+    _settle: Callable[[], None]
+    _diagnosis: Diagnosis
+
+    def __init__(self) -> None:
+        raise TypeError("A Run comes from Tracker(model).run or ScaleWidget(model).run.")
+
+    @classmethod
+    def _of(cls, data: RunData, settle: Callable[[], None] = lambda: None) -> Run:
+        """`settle` brings the data up to date before each read."""
+        run = object.__new__(cls)
+        run._data, run._settle, run._diagnosis = data, settle, Diagnosis(data)
+        return run
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that have any value, in order. Old history is thinned, so some may be gone."""
+        self._settle()
+        with self._data.lock:
+            steps = set(self._data.traces)
+            for (_, scope), table in self._data.history.tables.items():
+                if scope == "model":
+                    steps.update(table.read().steps.ravel().tolist())
+        return sorted(steps - {NO_STEP})
+
+    @property
+    def captured_steps(self) -> list[int]:
+        """The steps that `scales` can show, in order. The probe is step 0."""
+        self._settle()
+        return list(self._data.traces)
+
+    def scales(self, step: int | None = None) -> pd.DataFrame:
+        """One captured step, by default the latest: a row per tensor and direction."""
+        from .views.tables import scales_table
+
+        return scales_table(self._trace(step))
+
+    def history(
+        self,
+        *,
+        names: str | Iterable[str] | None = None,
+        metrics: str | Iterable[str] | None = None,
+        steps: int | Iterable[int] | None = None,
+    ) -> pd.DataFrame:
+        """Values over time, with the columns `step`, `name`, `metric` and `value`.
+
+        A name is a parameter's, a module path, or "" for the whole model.
+        """
+        from .views.tables import history_table
+
+        self._settle()
+        if isinstance(steps, numbers.Integral):
+            steps = [int(steps)]
+        chosen = steps if steps is None or isinstance(steps, range) else list(steps)  # type: ignore[arg-type]
+        with self._data.lock:
+            tables = self._data.history.tables
+            known_metrics = {*BUILT_IN_METRICS, *(metric for metric, _ in tables)}
+            known_names = {"", *(name for table in tables.values() for name in table.columns)}
+            return history_table(
+                self._data.history,
+                _known("name", names, known_names if len(known_names) > 1 else None),
+                _known("metric", metrics, known_metrics),
+                chosen,
+            )
+
+    def findings(self) -> list[Finding]:
+        """What is going wrong and where, worst first."""
+        self._settle()
+        return list(self._diagnosis.findings())
+
+    def format_fit(self, fmt: Any, step: int | None = None) -> pd.DataFrame:
+        """Per tensor, the share that would overflow, go subnormal or flush to zero in a format."""
+        from .views.format_fit import format_fit_table
+
+        return format_fit_table(self._trace(step), fmt)
+
+    def to_tensorboard(self, path: str | os.PathLike[str]) -> None:
+        """Writes the history to a folder as TensorBoard event files."""
+        from .views.tensorboard import export
+
+        self._settle()
+        export(self._data, path)
+
+    def __repr__(self) -> str:
+        data = self._data
+        steps = (
+            "no steps" if data.last_step is None else f"steps {data.first_step}–{data.last_step}"
+        )
+        return f"<Run of {data.info.name}: {steps}, {len(data.traces)} captured>"
+
+    def _trace(self, step: int | None) -> Trace:
+        self._settle()
+        traces = self._data.traces
+        if not traces:
+            raise ValueError(
+                "No step has been captured yet. Run the model, or give the tracker inputs= or a "
+                "tokenizer."
+            )
+        if step is None:
+            return traces[max(traces)]
+        if not isinstance(step, numbers.Integral):
+            raise TypeError(f"step must be a whole number or None, not {step!r:.60}.")
+        if step not in traces:
+            nearest = min(traces, key=lambda captured: abs(captured - step))
+            raise ValueError(
+                f"Step {step} was not captured; the nearest that was is {nearest}. "
+                "See .captured_steps, or pass every= to capture more."
+            )
+        return traces[step]
+
+
+def _known(what: str, given: str | Iterable[str] | None, known: set[str] | None) -> set[str] | None:
+    if given is None:
+        return None
+    chosen = {given} if isinstance(given, str) else set(given)
+    for word in chosen - (chosen if known is None else known):
+        examples = ", ".join(map(repr, sorted(known or ())[:12]))
+        hint = suggestion(str(word), known or ()) or f" It has {examples}."
+        raise ValueError(f"The history has no {what} {word!r}.{hint}")
+    return chosen

@@ -1,0 +1,209 @@
+"""`Tracker`: capture joined to the probe's batches and to a `Run`. It needs no notebook."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from .capture import intercept
+from .capture.probe import probe, warm_up
+from .capture.session import Session
+from .capture.tree import ModelTree, PathFilter
+from .data.records import Incident, Notice
+from .data.run_data import Record, RunData
+from .data.trace import Trace
+from .options import Keywords, Options, checked, whole_number
+from .run import Run
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, Unpack
+
+_logger = logging.getLogger("scalewidget")
+#: The one tracker of each model, by the model's id. It lasts as long as the model does.
+_attached: dict[int, Tracker] = {}
+
+
+class Tracker:
+    """Measures a model now, if given a batch, and then through the user's unchanged loop.
+
+    Args:
+        model: Any `torch.nn.Module`. An earlier tracker on it is replaced.
+        tokenizer: With it, the probe's batch and labels are built from text.
+        inputs: The probe's arguments instead: a tensor, a tuple or a mapping.
+        loss_fn: `loss_fn(output)` gives the probe's scalar, if the model returns none.
+        texts, dataset_path, dataset_name: The probe's text. Default: a bundled sample.
+        batch_size, seq_len, backward: The probe's size (4 by 64), and whether it runs backward.
+        optimizer: Follow only these optimizers. Default: any that holds the model's parameters.
+        scaler: Where the loss scale comes from, if not from a `torch.amp.GradScaler`.
+        every: Capture all ops at step 1 and each multiple of this. Default: as often as 2% of
+            step time allows.
+        include, exclude: Glob patterns on module paths.
+    """
+
+    def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
+        options = checked(model, tokenizer, keywords)
+        self._data = RunData()
+        self._session: Session | None = None
+        self._logged = False
+        self._tree = ModelTree(model, PathFilter(options.include, options.exclude))
+        self._data.add(*_probe(self._tree, tokenizer, options))
+        warm_up(self._tree)
+        self._run = Run._of(self._data, self._settle)
+        self._key = id(self._tree.root)
+        if earlier := _attached.get(self._key):
+            earlier._stop("replaced")
+        self._session = Session(
+            self._tree, self._data, self._fail, options.every, options.optimizer, options.scaler
+        )
+        _attached[self._key] = self
+        self._on_freed = weakref.finalize(self._tree.root, self.detach)
+        self._on_freed.atexit = False
+        intercept.watch(self._session)
+        self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+        if self._shell is not None:
+            self._shell.events.register("post_run_cell", self._after_cell)
+        if not hasattr(self._shell, "kernel"):
+            self._data.listeners.append(self._log_first_error)
+            self._log_first_error(tuple(self._data.traces.values()))
+
+    @property
+    def run(self) -> Run:
+        """All that has been measured. It is live: it grows as training goes on."""
+        return self._run
+
+    def detach(self) -> None:
+        """Stops tracking, and keeps what was measured."""
+        self._stop("detached")
+
+    def record(
+        self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any
+    ) -> None:
+        """Adds your own scalars, by default to the step of the latest training forward pass.
+
+        Repeats in a step are averaged. Built-in names other than `loss` are refused.
+        """
+        if values is not None and not isinstance(values, Mapping):
+            raise TypeError(
+                f"record() takes names with values, not a bare {type(values).__name__}: "
+                "record(accuracy=x) or record({'val/loss': x})."
+            )
+        if step is not None:
+            step = whole_number("step", step, least=0)
+        if self._session is not None:
+            self._session.record({**(values or {}), **scalars}, step)
+
+    def step(self) -> None:
+        """Ends a step in a loop with no `torch.optim` optimizer. Call it after the update."""
+        if self._session is not None:
+            self._session.manual_step()
+
+    @contextmanager
+    def capture(self) -> Iterator[None]:
+        """Captures every op in the block, with gradients on or off."""
+        if self._session is None:
+            yield
+        else:
+            with self._session.capture():
+                yield
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.detach()
+
+    def __repr__(self) -> str:
+        return f"<Tracker of {self._data.info.name}: {self._data.status.state}>"
+
+    def _settle(self) -> None:
+        if self._session is not None:
+            self._session.settle()
+
+    def _after_cell(self, _result: object = None) -> None:
+        if self._session is not None:
+            self._session.settle(True)
+
+    def _log_first_error(self, records: tuple[Record, ...]) -> None:
+        """With no notebook there may be no one to look at the run."""
+        if self._logged or not any(map(_may_show_an_error, records)):
+            return
+        for finding in self._run._diagnosis.findings()[:1]:
+            if finding.severity == "error":
+                self._logged = True
+                _logger.error("Step %s: %s", finding.step, finding.message)
+
+    def _charge(self, seconds: float) -> None:
+        """Counts a view's work as part of the overhead."""
+        if (session := self._session) is not None:
+            session.budget.spent += seconds
+
+    def _stop(self, state: Any) -> None:
+        if self._session is not None and state != "failed":
+            self._session.settle()
+        session, self._session = self._session, None
+        if session is None:
+            return
+        session.close()
+        self._on_freed.detach()
+        del _attached[self._key]
+        if self._shell is not None:
+            self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._data.add(dataclasses.replace(self._data.status, state=state))
+
+    def _fail(self, error: Exception) -> None:
+        """A fault of ours must not end the user's training."""
+        if self._session is None:
+            return
+        self._stop("failed")
+        text = (
+            f"Tracking stopped after an error in scalewidget ({type(error).__name__}: {error}). "
+            "Training is not affected."
+        )
+        self._data.add(Notice("failed", text))
+        _logger.debug("The error that stopped tracking", exc_info=error)
+        try:
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+        except RuntimeWarning:  # warnings are set to raise
+            _logger.warning(text)
+
+
+def _may_show_an_error(record: Record) -> bool:
+    return isinstance(record, Incident) or (
+        isinstance(record, Trace) and (record.keep or record.origin == "probe")
+    )
+
+
+def _probe(tree: ModelTree, tokenizer: Any, options: Options) -> list:
+    inputs, model = options.inputs, tree.root
+    assert model is not None
+    args: tuple = ()
+    kwargs: dict[str, Any] = {}
+    notices: tuple[str, ...] = ()
+    if isinstance(inputs, Mapping):
+        kwargs = dict(inputs)
+    elif inputs is not None:
+        args = inputs if type(inputs) is tuple else (inputs,)
+    elif tokenizer is not None:
+        from .batches import text_batch
+
+        batch = text_batch(
+            model,
+            tokenizer,
+            texts=options.texts,
+            dataset_path=options.dataset_path,
+            dataset_name=options.dataset_name,
+            batch_size=options.batch_size,
+            seq_len=options.seq_len,
+        )
+        args, kwargs, notices = batch.args, batch.kwargs, batch.notices
+    else:
+        return []
+    return probe(tree, args, kwargs, options.loss_fn, options.backward, notices)

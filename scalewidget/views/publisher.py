@@ -1,0 +1,104 @@
+"""Sends a run's changes to a view from a background thread, a few times a second.
+
+Training only sets a flag. The thread lives while changes keep coming, so the last step arrives
+even when the loop has ended and the cell goes on.
+"""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+
+from .feed import Feed
+
+#: Seconds between updates: at least this, and enough to keep their cost to `CPU_SHARE`.
+SHORTEST_PAUSE, LONGEST_PAUSE = 0.2, 1.0
+CPU_SHARE = 0.02
+#: A view that opens during a busy cell gets only the snapshot and the latest increment, so the
+#: snapshot is renewed: often at first, then at most at this many bytes a second.
+SNAPSHOT_RATE = 200_000
+
+_logger = logging.getLogger("scalewidget")
+
+#: Takes whether it is a snapshot, and {"seq": …, "frames": […]}.
+Send = Callable[[bool, dict], None]
+
+
+class Publisher:
+    def __init__(self, feed: Feed, send: Send, charge: Callable[[float], None]) -> None:
+        """`charge` is told the CPU seconds that each background update took."""
+        self._feed, self._send, self._charge = feed, send, charge
+        self._sending = threading.RLock()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._changed = self._closed = False
+        self._seq = 0
+        self._snapshot_bytes = self._increment_bytes = 0
+        self._snapshot_due = 0.0
+        self._snapshot_pause = 2 * SHORTEST_PAUSE
+
+    def notify(self, _records: object = None) -> None:
+        self._changed = True
+        if self._thread is None and self._starting.acquire(blocking=False):
+            try:
+                if self._thread is None and not self._closed:
+                    thread = threading.Thread(target=self._work, name="scalewidget", daemon=True)
+                    thread.start()
+                    self._thread = thread
+            finally:
+                self._starting.release()
+
+    def flush(self) -> None:
+        """Makes the snapshot current, if it isn't."""
+        with self._sending:
+            if self._changed or self._increment_bytes:
+                self.snapshot()
+
+    def snapshot(self) -> None:
+        with self._sending:
+            self._changed = False
+            self._snapshot_bytes = self._publish(True, self._feed.snapshot())
+            self._increment_bytes = 0
+            pause = min(self._snapshot_pause, max(self._snapshot_bytes / SNAPSHOT_RATE, 5.0))
+            self._snapshot_due, self._snapshot_pause = time.monotonic() + pause, 2 * pause
+
+    def close(self) -> None:
+        self._closed = True
+
+    def _update(self) -> None:
+        with self._sending:
+            # Renewing it when the increments outgrow it also bounds the browser's memory.
+            outgrown = self._increment_bytes > max(self._snapshot_bytes, 500_000)
+            if outgrown or time.monotonic() > self._snapshot_due:
+                self.snapshot()
+            else:
+                self._changed = False
+                self._increment_bytes += self._publish(False, self._feed.increment())
+
+    def _publish(self, is_snapshot: bool, frames: list[bytes]) -> int:
+        if frames and not self._closed:
+            self._seq += 1
+            self._send(is_snapshot, {"seq": self._seq, "frames": frames})
+        return sum(map(len, frames))
+
+    def _work(self) -> None:
+        pause = SHORTEST_PAUSE
+        while True:
+            time.sleep(pause)
+            if self._closed or not self._changed:
+                with self._starting:
+                    self._thread = None
+                if self._changed:  # it came while we were leaving
+                    self.notify()
+                return
+            start = time.thread_time()
+            try:
+                self._update()
+            except Exception:
+                self._closed = True
+                _logger.exception("The widget stopped updating. Training is not affected.")
+            cost = time.thread_time() - start
+            self._charge(cost)
+            pause = min(max(cost / CPU_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
