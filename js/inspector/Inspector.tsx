@@ -31,7 +31,8 @@ export function Inspector({ store }: { store: Store }) {
               <button type="button" class="sw-link" onClick={() => store.reveal(holder)}>
                 {holder}
               </button>
-              <b>{name.slice(holder.length)}</b>
+              <span class="sw-muted">{name[holder.length]}</span>
+              <b>{name.slice(holder.length + 1)}</b>
             </>
           ) : (
             <b>{tensor?.kind === "input" ? localName(tensor) : name || "The whole model"}</b>
@@ -126,14 +127,6 @@ function Connections({ store, subject }: Omit<PartProps, "trace">) {
   ];
   return (
     <>
-      {lists.map(
-        ([title, nodes]) =>
-          nodes.length > 0 && (
-            <Section key={title} title={title}>
-              <Links store={store} nodes={nodes} />
-            </Section>
-          ),
-      )}
       {shown?.source && (
         <Section title="Source">
           <div class="sw-muted" title={shown.source.file}>
@@ -141,6 +134,14 @@ function Connections({ store, subject }: Omit<PartProps, "trace">) {
           </div>
           {shown.source.code && <div class="sw-inspector-code">{shown.source.code}</div>}
         </Section>
+      )}
+      {lists.map(
+        ([title, nodes]) =>
+          nodes.length > 0 && (
+            <Section key={title} title={title}>
+              <Links store={store} nodes={nodes} />
+            </Section>
+          ),
       )}
     </>
   );

@@ -21,11 +21,12 @@ export function Arrows({ state, first, end, active }: ArrowsProps) {
   const path = ({ from, to, lane }: Arrow): string => {
     const [start, stop] = [y(from), y(to)];
     if (lane === 0) return `M${SPINE} ${start + 3}V${stop - 4}m-2.5-3.5l2.5 3.5 2.5-3.5`;
-    const turn = 5 * Math.sign(to - from);
-    if (lane < 0) return `M${WEIGHTS} ${start}V${stop - turn}q0 ${turn}-5 ${turn}`;
-    const x = SPINE - 6 - 5 * lane;
-    const out = `M${SPINE - 3} ${start}H${x + 5}q-5 0-5 ${turn}`;
-    return `${out}V${stop - turn}q0 ${turn} 5 ${turn}H${SPINE - 4}m-3-2.5l3 2.5-3 2.5`;
+    const down = Math.sign(to - from);
+    if (lane < 0) return `M${WEIGHTS} ${start}V${stop - 7 * down}q0 ${7 * down}-6 ${7 * down}`;
+    // A skip leaves along the spine and comes back from the side, so that a chain of them reads.
+    const x = SPINE - 7 - 5 * lane;
+    const out = `M${SPINE} ${start}C${SPINE} ${start + 9 * down} ${x} ${start + 5 * down} ${x} ${start + 17 * down}`;
+    return `${out}V${stop - 6 * down}q0 ${6 * down} 6 ${6 * down}H${SPINE - 4}m-3-2.5l3 2.5-3 2.5`;
   };
   const near = state.arrows.value.filter(
     ({ from, to }) => Math.min(from, to) < end && Math.max(from, to) >= first,

@@ -1,5 +1,6 @@
 /** The axis above the rows, and the grid and format limits behind them. */
 import { heldScale } from "../state/flags";
+import { DIRECTIONS } from "../state/protocol";
 import { formatNumber, formatPowerOfTwo } from "../ui/format";
 import { ticksOf } from "./axis";
 import { type Layout, ZERO_LANE } from "./layout";
@@ -99,12 +100,19 @@ export function Axis({ state, layout }: AxisProps) {
   );
 }
 
-export function Backdrop({ state, layout }: AxisProps) {
+/** `id` names the bars' fills, which fade in: on a log axis, only a bar's end has a meaning. */
+export function Backdrop({ state, layout, id }: AxisProps & { id: string }) {
   const { x, within, left, right, plotWidth } = layout;
   const limits = limitsOf(state);
   const line = (at: number) => ({ x1: Math.round(at) + 0.5, x2: Math.round(at) + 0.5, y2: "100%" });
   return (
     <svg class="sw-backdrop" width={plotWidth} aria-hidden="true">
+      {DIRECTIONS.map((direction) => (
+        <linearGradient key={direction} id={`${id}-${direction}`} class={`sw-${direction}`}>
+          <stop stop-color="currentColor" stop-opacity={0.07} />
+          <stop stop-color="currentColor" stop-opacity={0.42} offset={1} />
+        </linearGradient>
+      ))}
       {limits.map(({ kind, value, scaled }) => {
         const [from, to] = kind === "max" ? [within(value), right] : [left, within(value)];
         return (

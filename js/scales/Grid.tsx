@@ -1,6 +1,7 @@
 /** The scrolling rows under their axis. Only the rows in view, and a few more, exist. */
-import { useId, useMemo, useRef, useState } from "preact/hooks";
+import { useMemo, useRef, useState } from "preact/hooks";
 import { IconButton } from "../ui/Icon";
+import { uniqueId } from "../ui/uniqueId";
 import { useSize } from "../ui/useSize";
 import { Arrows } from "./Arrows";
 import { Axis, Backdrop } from "./AxisView";
@@ -26,7 +27,7 @@ export function Grid({ state }: { state: ScalesState }) {
   const { width, height } = useSize(scroller);
   const [top, setTop] = useState(Math.floor(state.scrollTop / ROW_HEIGHT));
   const [hover, setHover] = useState<Hover | null>(null);
-  const id = useId();
+  const [id] = useState(uniqueId);
 
   const [rows, current, flat] = [state.rows.value, state.current.value, state.flat.value];
   const [low, high] = state.range.value;
@@ -73,7 +74,12 @@ export function Grid({ state }: { state: ScalesState }) {
       ref={frame}
       class="sw-grid"
       data-numbers={layout.valuesWidth > 0}
-      style={{ "--sw-name-width": `${layout.nameWidth}px`, "--sw-plot-left": `${plotLeft}px` }}
+      style={{
+        "--sw-name-width": `${layout.nameWidth}px`,
+        "--sw-plot-left": `${plotLeft}px`,
+        "--sw-fwd-fill": `url(#${id}-fwd)`,
+        "--sw-bwd-fill": `url(#${id}-bwd)`,
+      }}
     >
       <div class="sw-grid-head">
         <div class="sw-grid-corner">
@@ -101,7 +107,7 @@ export function Grid({ state }: { state: ScalesState }) {
         ))}
       </div>
       <div class="sw-grid-body">
-        <Backdrop state={state} layout={layout} />
+        <Backdrop state={state} layout={layout} id={id} />
         <div
           ref={scroller}
           class="sw-grid-scroller"

@@ -47,34 +47,35 @@ export function Toolbar({ state }: { state: ScalesState }) {
           ))}
         </span>
       ))}
-      <span class="sw-spacer" />
-      <Select
-        label="Sort"
-        value={state.order.value}
-        options={ORDERS}
-        onChange={(order) => {
-          state.order.value = order;
-        }}
-      />
-      <Select
-        label="Min/max lines"
-        value={state.span.value}
-        options={SPANS}
-        onChange={(span) => {
-          state.span.value = span;
-        }}
-      />
-      <span class="sw-filters">
-        <IconButton icon="minus" label="Zoom out" onClick={() => state.zoomBy(ZOOM_STEP)} />
-        <IconButton icon="plus" label="Zoom in" onClick={() => state.zoomBy(1 / ZOOM_STEP)} />
-        <IconButton
-          icon="fit"
-          label="Fit the axis"
-          disabled={!state.zoom.value}
-          onClick={() => {
-            state.zoom.value = null;
+      <span class="sw-scales-options">
+        <Select
+          label="Sort"
+          value={state.order.value}
+          options={ORDERS}
+          onChange={(order) => {
+            state.order.value = order;
           }}
         />
+        <Select
+          label="Min/max lines"
+          value={state.span.value}
+          options={SPANS}
+          onChange={(span) => {
+            state.span.value = span;
+          }}
+        />
+        <span class="sw-filters">
+          <IconButton icon="minus" label="Zoom out" onClick={() => state.zoomBy(ZOOM_STEP)} />
+          <IconButton icon="plus" label="Zoom in" onClick={() => state.zoomBy(1 / ZOOM_STEP)} />
+          <IconButton
+            icon="fit"
+            label="Fit the axis"
+            disabled={!state.zoom.value}
+            onClick={() => {
+              state.zoom.value = null;
+            }}
+          />
+        </span>
       </span>
     </div>
   );

@@ -59,7 +59,7 @@ export function fittedRange(
       range = ifNear(range, union(range, [Math.log2(limit), Math.log2(limit)]));
     }
   }
-  return [4 * Math.floor((range[0] - 1) / 4), 4 * Math.ceil((range[1] + 1) / 4)];
+  return [2 * Math.floor((range[0] - 1) / 2), 2 * Math.ceil((range[1] + 0.5) / 2)];
 }
 
 /** Scales a range about the point that lies at share `at` of it, then moves it by share `by`. */

@@ -1,6 +1,7 @@
 /** How the grid scrolls and zooms. */
 import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
 import { FLOW_WIDTH, type Layout, ROW_HEIGHT } from "./layout";
+import type { Row } from "./rows";
 import type { ScalesState } from "./state";
 
 type ElementRef = { readonly current: HTMLElement | null };
@@ -11,6 +12,7 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
   const at = state.current.value;
   const row = state.rows.value[at];
   const shownList = useRef(list);
+  const earlier = useRef<readonly Row[]>([]);
   useLayoutEffect(() => {
     if (shownList.current !== list) state.scrollTop = 0;
     shownList.current = list;
@@ -24,11 +26,25 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
     if (item.type === "fold" && !open && item.nodes.some(({ id }) => id === selected)) {
       if (!state.isCursor(row)) state.toggle(item);
     }
+    // A module that was opened here brings as many of its children into view as fit.
+    const rows = state.rows.peek();
+    const after = rows.findIndex(({ depth }, i) => i > at && depth <= row.depth);
+    const opened = open && earlier.current.some((old) => old.key === row.key && !old.open);
+    const bottom = ROW_HEIGHT * (opened ? (after < 0 ? rows.length : after) : at + 1);
     const y = at * ROW_HEIGHT;
-    const nearest = Math.min(Math.max(element.scrollTop, y + ROW_HEIGHT - height), y);
-    const far = Math.abs(nearest - element.scrollTop) > 2 * ROW_HEIGHT;
-    element.scrollTop = far ? y - ROW_HEIGHT * Math.floor(height / ROW_HEIGHT / 2) : nearest;
-  }, [state.store.selected.value, state.isCursor(row) && row?.key, height > 0]);
+    const nearest = Math.min(Math.max(element.scrollTop, bottom - height), y);
+    const far = !state.isCursor(row) && Math.abs(nearest - element.scrollTop) > ROW_HEIGHT;
+    element.scrollTop = far ? y - ROW_HEIGHT * Math.floor(height / ROW_HEIGHT / 3) : nearest;
+  }, [
+    state.store.selected.value,
+    state.isCursor(row) && row?.key,
+    state.isCursor(row) && row?.open,
+    row?.item.type === "tensor",
+    height > 0,
+  ]);
+  useLayoutEffect(() => {
+    earlier.current = state.rows.peek();
+  });
 }
 
 /** The wheel zooms with Ctrl, which is also how a pinch arrives. */

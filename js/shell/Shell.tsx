@@ -1,11 +1,12 @@
 /** The frame around the three views. */
 import type { ComponentType } from "preact";
-import { useErrorBoundary, useId } from "preact/hooks";
+import { useErrorBoundary, useState } from "preact/hooks";
 import { GraphView } from "../graph/GraphView";
 import { Inspector } from "../inspector/Inspector";
 import { ScalesView } from "../scales/ScalesView";
 import type { Store } from "../state/store";
 import { TrainingView } from "../training/TrainingView";
+import { uniqueId } from "../ui/uniqueId";
 import { Controls } from "./Controls";
 import { Header, Notices } from "./Header";
 import "./shell.css";
@@ -14,7 +15,7 @@ const VIEWS = { scales: ScalesView, graph: GraphView, training: TrainingView };
 
 export function Shell({ store }: { store: Store }) {
   const view = store.view.value;
-  const panel = useId();
+  const [panel] = useState(uniqueId);
   return (
     <>
       <Header store={store} />

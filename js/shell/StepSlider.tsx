@@ -21,23 +21,31 @@ export function StepSlider({ store }: { store: Store }) {
   return (
     <div class="sw-steps">
       <span class="sw-muted">capture</span>
-      <IconButton icon="left" label="Earlier capture" disabled={!at} onClick={() => go(at - 1)} />
-      <input
-        type="range"
-        aria-label="Captured step"
-        aria-valuetext={stepName(trace)}
-        min={last ? 0 : -1}
-        max={last}
-        value={at}
-        disabled={!last}
-        onInput={(event) => go(event.currentTarget.valueAsNumber)}
-      />
-      <IconButton
-        icon="right"
-        label="Later capture"
-        disabled={at === last}
-        onClick={() => go(at + 1)}
-      />
+      {last > 0 && (
+        <>
+          <IconButton
+            icon="left"
+            label="Earlier capture"
+            disabled={!at}
+            onClick={() => go(at - 1)}
+          />
+          <input
+            type="range"
+            aria-label="Captured step"
+            aria-valuetext={stepName(trace)}
+            min={0}
+            max={last}
+            value={at}
+            onInput={(event) => go(event.currentTarget.valueAsNumber)}
+          />
+          <IconButton
+            icon="right"
+            label="Later capture"
+            disabled={at === last}
+            onClick={() => go(at + 1)}
+          />
+        </>
+      )}
       <output title={`${stepName(trace)}: capture ${at + 1} of ${traces.length}`}>
         {brief(trace)}
       </output>

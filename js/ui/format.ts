@@ -39,7 +39,7 @@ export function formatShare(share: number): string {
 }
 
 export function formatShape(shape: Shape): string {
-  return `[${shape.join(", ")}]`;
+  return shape.length ? `[${shape.join(", ")}]` : "scalar";
 }
 
 /** The exponent -8 is "2⁻⁸". */

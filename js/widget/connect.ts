@@ -4,8 +4,8 @@ import type { Store } from "../state/store";
 import type { Deliver, Model } from "./model";
 
 export function connect(model: Model, store: Store): Deliver {
-  mirrorTraits(model, store);
-  const receiver = new Receiver(() => model.send({ type: "resync" }));
+  const unasked = mirrorTraits(model, store);
+  const receiver = new Receiver(() => tell(() => model.send({ type: "resync" })));
   let scheduled = false;
   return (channel, update) => {
     if (channel === "_snapshot") receiver.snapshot(update);
@@ -15,56 +15,63 @@ export function connect(model: Model, store: Store): Deliver {
     scheduled = true;
     requestAnimationFrame(() => {
       scheduled = false;
-      store.show(receiver.run);
+      unasked(() => store.show(receiver.run));
     });
   };
 }
 
-function mirrorTraits(model: Model, store: Store): void {
-  const mirror = <K extends "selected" | "expanded" | "metric" | "view">(
-    trait: K,
-    read: () => unknown,
-    write: () => void,
-  ): void => {
-    const differs = (): boolean => JSON.stringify(read()) !== JSON.stringify(model.get(trait));
-    const pull = (): void => {
-      if (differs()) write();
-    };
-    pull();
-    model.on(`change:${trait}`, pull);
-    store[trait].subscribe(() => {
-      if (!differs()) return;
-      model.set(trait, read() as never);
-      try {
-        model.save_changes();
-      } catch {
-        // Saved widget state has no kernel to tell, and viewing needs none.
-      }
-    });
+function tell(send: () => void): void {
+  try {
+    send();
+  } catch {
+    // Saved widget state has no kernel to tell, and viewing needs none.
+  }
+}
+
+/**
+ * The result runs a change that the user did not ask for. Modules that it opens are only proposed
+ * to Python: the message may wait behind a cell that sets `expanded`, and must not undo that.
+ */
+function mirrorTraits(model: Model, store: Store): (change: () => void) => void {
+  let quiet = false;
+  const unasked = (change: () => void): void => {
+    const was = store.expanded.peek();
+    quiet = true;
+    try {
+      change();
+    } finally {
+      quiet = false;
+    }
+    const now = store.expanded.peek();
+    if (now !== was) tell(() => model.send({ type: "expand", was: [...was], now: [...now] }));
   };
-  mirror(
-    "expanded",
-    () => [...store.expanded.peek()],
-    () => {
+
+  const pulls = {
+    expanded: () => {
       store.expanded.value = new Set(model.get("expanded"));
     },
-  );
-  mirror(
-    "selected",
-    () => store.selected.peek(),
-    () => {
+    selected: () => {
       const name = model.get("selected");
-      if (name !== null && store.trace.peek()) store.reveal(name);
+      if (name !== null && store.trace.peek()) unasked(() => store.reveal(name));
       else store.selected.value = name;
     },
-  );
-  for (const trait of ["metric", "view"] as const) {
-    mirror(
-      trait,
-      () => store[trait].peek(),
-      () => {
-        store[trait].value = model.get(trait) as never;
-      },
-    );
+    metric: () => {
+      store.metric.value = model.get("metric");
+    },
+    view: () => {
+      store.view.value = model.get("view");
+    },
+  };
+  for (const trait of ["expanded", "selected", "metric", "view"] as const) {
+    const local = () => (trait === "expanded" ? [...store.expanded.peek()] : store[trait].peek());
+    const differs = (): boolean => JSON.stringify(local()) !== JSON.stringify(model.get(trait));
+    pulls[trait]();
+    model.on(`change:${trait}`, () => differs() && pulls[trait]());
+    store[trait].subscribe(() => {
+      if (quiet || !differs()) return;
+      model.set(trait, local());
+      tell(() => model.save_changes());
+    });
   }
+  return unasked;
 }

@@ -56,11 +56,15 @@ class Dashboard(anywidget.AnyWidget):
         self._data = data
         self._esm = read_static("loader.js").decode()
         super().__init__(_assets=shared_assets(), **traits)
-        self.on_msg(self._resend_assets)
+        self.on_msg(self._on_request)
 
-    def _resend_assets(self, _widget: object, message: object, _buffers: object) -> None:
-        if message == {"type": "assets"}:
-            self._assets = shared_assets()
+    def _on_request(self, _widget: object, message: object, _buffers: object) -> None:
+        match message:
+            case {"type": "assets"}:
+                self._assets = shared_assets()
+            # Modules that the browser opened by itself. A value set here since then wins.
+            case {"type": "expand", "was": was, "now": now} if was == list(self.expanded):
+                self.set_state({"expanded": now})
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict, dict] | None:
         self._assets = shared_assets()
