@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .batches import sample_text
+    from .compat.autograd_graph import make_autograd_graph
     from .data.finding import Finding
     from .data.trace import Trace
     from .run import Run
@@ -20,10 +21,19 @@ _HOMES = {
     "ScaleWidget": ".widget",
     "Trace": ".data.trace",
     "Tracker": ".tracker",
+    "make_autograd_graph": ".compat.autograd_graph",
     "sample_text": ".batches",
 }
 
-__all__ = ["Finding", "Run", "ScaleWidget", "Trace", "Tracker", "sample_text"]
+__all__ = [
+    "Finding",
+    "Run",
+    "ScaleWidget",
+    "Trace",
+    "Tracker",
+    "make_autograd_graph",
+    "sample_text",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""The APIs of other tools, as thin layers over this one."""
