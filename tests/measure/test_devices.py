@@ -101,7 +101,8 @@ def test_temporaries_are_no_larger_than_a_chunk(watch, small_chunks, portable):
         meter.norms(tensors)
         for tensor in tensors:
             meter.stats(tensor)
-    assert 0 < watch.largest <= small_chunks + 3 * portable * small_chunks  # a float64 histogram
+    float64_histogram = 2200
+    assert 0 < watch.largest <= (float64_histogram if portable else small_chunks)
 
 
 def test_a_permuted_tensor_is_not_copied(watch):

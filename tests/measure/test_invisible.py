@@ -120,6 +120,12 @@ def test_values_are_unchanged_and_storage_stays_resizable(measure):
     assert x.untyped_storage().resizable()
 
 
+def test_a_copy_on_write_tensor_stays_shared(measure):
+    x = torch._lazy_clone(torch.ones(100))
+    use_everything(measure.meter, [x, x[0]])
+    assert torch._C._is_cow_tensor(x)
+
+
 def test_nothing_is_kept_alive_while_results_are_pending(measure):
     x = torch.randn(100)
     tensor, storage = weakref.ref(x), StorageWeakRef(x.untyped_storage())

@@ -16,7 +16,6 @@ from .truth import as_float64, assert_stats, close_to, true_norm
 PRELUDE = """
 import os, sys, torch
 from scalewidget.measure import Meter
-from scalewidget.measure.cpu.compiler import compiled
 assert "numba" not in sys.modules
 """
 

@@ -1,5 +1,5 @@
-"""The fused CPU kernels. They read a tensor's memory directly, and call nothing in torch.
+"""The fused CPU kernels. They read a tensor's memory directly, and run no torch op.
 
 `calls` writes a job and reads its result, `threads` runs it, and `compiler` builds the workers
-in `kernels` from the vector loops in `passes`. Only the last two, and `vectors`, import numba.
+in `kernels` from the vector loops in `passes`. numba is imported at the first compilation.
 """

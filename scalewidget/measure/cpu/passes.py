@@ -1,6 +1,9 @@
 """The vector loops that the kernels are made of, as numba intrinsics on typed pointers.
 
 A pointer to uint16 stands for float16 values, and one to int16 for bfloat16.
+
+The three passes over a block wait for arithmetic, not memory, so they prefetch the next block at
+an even pace: `scan` its first quarter, `count_window` the middle half, `deviations` the rest.
 """
 
 from __future__ import annotations
@@ -77,7 +80,11 @@ def _converts_half() -> bool:
 
 
 def _sums(
-    count: Value, zero: Value, terms: int, add: Callable[[_Read, list[Variable]], None]
+    count: Value,
+    zero: Value,
+    terms: int,
+    add: Callable[[_Read, list[Variable]], None],
+    meanwhile: Callable[[Value], None] = lambda index: None,
 ) -> list[Value]:
     """Float64 totals over `count` elements. `add(read, sums)` takes in one vector of them.
 
@@ -90,6 +97,7 @@ def _sums(
     with loop(0, whole, stride * _ADDITIONS) as start:
         sums = [[Variable(zero) for _ in range(terms)] for _ in range(_UNROLL)]
         with loop(start, (start + stride * _ADDITIONS).call("umin", whole), stride) as index:
+            meanwhile(index)
             for turn, own in enumerate(sums):
                 add(functools.partial(Value.load, index=index + turn * lanes, lanes=lanes), own)
         for total, parts in zip(totals, zip(*sums, strict=True), strict=True):
@@ -140,7 +148,7 @@ def scan(kind: Any, x: Value, count: Value, scale: Value) -> list[Value]:
         sums[0].value = values.call("fmuladd", scale, sums[0].value)
         sums[1].value = size.cast("bitcast", real).call("fmuladd", scale, sums[1].value)
 
-    sums = _sums(count, scale.like(0), 2, add)
+    sums = _sums(count, scale.like(0), 2, add, lambda i: x.prefetch((i >> 2) + BLOCK))
     extremes = (
         positive.value.call("vector.reduce.smax"),
         negative.value.call("vector.reduce.umax") & form.magnitude_mask,
@@ -161,7 +169,7 @@ def deviations(kind: Any, x: Value, count: Value, scale: Value, pivot: Value) ->
         sums[0].value += offset
         sums[1].value = offset.call("fmuladd", offset, sums[1].value)
 
-    return _sums(count, scale.like(0), 2, add)
+    return _sums(count, scale.like(0), 2, add, lambda i: x.prefetch((i >> 2) + BLOCK * 7 // 4))
 
 
 @_emits(types.float64)
@@ -186,7 +194,7 @@ def count_window(kind: Any, x: Value, count: Value, first: Value, bins: Value) -
     a value has bits. `count` is a multiple of `GROUP`, and at most `BLOCK`.
 
     Each value becomes a word with one bit set, at its bin. Carry-save adders then count all the
-    bit positions at once (Harley and Seal's method), at about one op per value and with no stores.
+    bit positions at once (Harley and Seal's method), at five ops per vector and with no stores.
     """
     form, integer, lanes = _LAYOUTS[x.ir.type.pointee]
     origin = first.cast("trunc", integer).splat(lanes)
@@ -208,9 +216,8 @@ def count_window(kind: Any, x: Value, count: Value, first: Value, bins: Value) -
         return (a & b) | (held & odd)
 
     with loop(0, count, 32 * lanes) as index:
-        # This loop waits for arithmetic, not memory, so it fetches the next block meanwhile.
-        for line in range(0, 32 * lanes, 2 * lanes):
-            x.prefetch(index + (BLOCK + line))
+        for line in range(0, 16 * lanes, 2 * lanes):
+            x.prefetch((index >> 1) + (BLOCK + BLOCK // 4 + line))
         top = carry(index, 5)
         for k, counter in enumerate(carries):
             counter.value += (top >> k) & each_byte
