@@ -15,7 +15,7 @@ Span = tuple[int, int, int]
 
 _KINDS = {dtype: (kind, dtype.itemsize) for kind, dtype in enumerate(NATIVE)}
 #: The plain `data_ptr` would give a copy-on-write tensor memory of its own.
-address_of = Tensor.const_data_ptr
+address_of = Tensor.const_data_ptr  # type: ignore[attr-defined]
 
 
 def span_of(tensor: Tensor, any_device: bool = False) -> Span | None:
