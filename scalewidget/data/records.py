@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -58,7 +60,10 @@ class Histogram(NamedTuple):
 
 
 class Notice(NamedTuple):
-    """Something that the user must know about what was measured. A key is shown once."""
+    """Something that the user must know about what was measured.
+
+    A key is shown once, and an empty text withdraws it.
+    """
 
     key: str
     text: str
@@ -73,6 +78,9 @@ class Incident(NamedTuple):
     #: captured instead. "update": all was finite until the optimizer wrote the weights.
     outcome: Literal["captured", "replayed", "not_reproduced", "not_replayed", "update"]
     reason: str = ""
+    #: In distributed training, the ranks whose own loss was not finite. Reducing the gradients
+    #: spreads a fault to every rank, so nothing measured later can tell where it began.
+    ranks: tuple[int, ...] = ()
 
 
 class OptimizerInfo(NamedTuple):
@@ -85,6 +93,22 @@ class OptimizerInfo(NamedTuple):
     eps: float | None
     #: Trainable parameters that none of them holds.
     unheld: tuple[str, ...]
+
+
+class Shard(NamedTuple):
+    """Which of a parameter's pieces a rank holds. Ranks with the same piece are replicas."""
+
+    piece: int
+    pieces: int
+
+
+class Placement(NamedTuple):
+    """One process's place in distributed training."""
+
+    rank: int = 0
+    ranks: int = 1
+    #: By parameter name. Every rank holds the whole of any other parameter.
+    shards: Mapping[str, Shard] = MappingProxyType({})
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,30 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from .history import History
-from .records import Histogram, Incident, ModelInfo, Notice, OptimizerInfo, Scalar, Status, Vector
+from .records import (
+    Histogram,
+    Incident,
+    ModelInfo,
+    Notice,
+    OptimizerInfo,
+    Placement,
+    Scalar,
+    Status,
+    Vector,
+)
 from .trace import Trace
 
 Record = (
-    Scalar | Vector | Trace | Histogram | Notice | Incident | OptimizerInfo | ModelInfo | Status
+    Scalar
+    | Vector
+    | Trace
+    | Histogram
+    | Notice
+    | Incident
+    | OptimizerInfo
+    | ModelInfo
+    | Status
+    | Placement
 )
 
 MAX_TRACES = 64
@@ -20,12 +39,14 @@ MAX_HISTOGRAMS = 32
 
 
 class RunData:
-    """Written through `add` alone. Readers on other threads hold `lock`."""
+    """Written through `add`, or in bulk by a stored run. Readers on other threads hold `lock`."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.info = ModelInfo()
         self.status = Status()
+        #: Of the process that measured this. Data merged from several ranks has the default.
+        self.placement = Placement()
         self.history = History()
         #: By step, in step order.
         self.traces: dict[int, Trace] = {}
@@ -39,6 +60,11 @@ class RunData:
         self.last_step: int | None = None
         #: Called with the records of each `add`, on the adding thread. They must be quick.
         self.listeners: list[Callable[[tuple[Record, ...]], None]] = []
+
+    @property
+    def rank_traces(self) -> dict[int, dict[int, Trace]]:
+        """Each rank's own trace, by step and then rank. Empty for one process."""
+        return {step: dict(t.by_rank) for step, t in self.traces.items() if t.by_rank}
 
     def add(self, *records: Record) -> None:
         with self.lock:
@@ -66,17 +92,26 @@ class RunData:
                 self.optimizers = record
             case Notice():
                 self.notices[record.key] = record.text
+                if not record.text:
+                    del self.notices[record.key]
                 return
             case ModelInfo():
                 self.info = record
                 return
+            case Placement():
+                self.placement = record
+                return
             case Status():
                 self.status = record
                 return
-        if self.first_step is None or record.step < self.first_step:
-            self.first_step = record.step
-        if self.last_step is None or record.step > self.last_step:
-            self.last_step = record.step
+        self.reach(record.step)
+
+    def reach(self, step: int) -> None:
+        """Widens the range of steps to include this one."""
+        if self.first_step is None or step < self.first_step:
+            self.first_step = step
+        if self.last_step is None or step > self.last_step:
+            self.last_step = step
 
     def _add_trace(self, trace: Trace) -> None:
         traces = dict(sorted({**self.traces, trace.step: trace}.items()))

@@ -70,6 +70,8 @@ class Trace:
     keep: bool = False
     #: What this trace leaves out, in sentences for the user.
     notices: tuple[str, ...] = ()
+    #: For a trace that merges several ranks, each rank's own.
+    by_rank: Mapping[int, Trace] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Trace of step {self.step}: {len(self.nodes):,} tensors>"
