@@ -24,7 +24,7 @@ OLDEST_NODE = 18
 
 class BundleHook(BuildHookInterface):
     def dependencies(self) -> list[str]:
-        return [] if self._is_prebuilt() or _has_node() else ["deno>=2.5,<3"]
+        return [] if self._is_prebuilt() or _has_node() else ["deno>=2.9,<3"]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         bundle = Path(self.root, STATIC)
@@ -58,12 +58,23 @@ def _build(root: Path, scratch: Path) -> Path:
         _run(scratch, "npm", "ci", "--omit=dev", "--ignore-scripts", "--no-audit", "--no-fund")
         _run(scratch, "node", SCRIPT)
     else:
-        package = json.loads((scratch / "package.json").read_text(encoding="utf-8"))
-        del package["devDependencies"]
-        (scratch / "package.json").write_text(json.dumps(package), encoding="utf-8")
-        _run(scratch, "deno", "install")
+        _drop_development_packages(scratch)
+        # Hoisted, as npm lays packages out: the script reads their licences from there.
+        _run(
+            scratch, "deno", "install", "--node-modules-dir=manual", "--node-modules-linker=hoisted"
+        )
         _run(scratch, "deno", "run", "--allow-all", SCRIPT)
     return scratch / STATIC
+
+
+def _drop_development_packages(folder: Path) -> None:
+    """Deno installs everything in the lock file, the linter and the test runner too."""
+    files = (folder / "package.json", folder / "package-lock.json")
+    package, lock = (json.loads(file.read_bytes()) for file in files)
+    del package["devDependencies"], lock["packages"][""]["devDependencies"]
+    lock["packages"] = {path: p for path, p in lock["packages"].items() if not p.get("dev")}
+    for file, contents in zip(files, (package, lock), strict=True):
+        file.write_text(json.dumps(contents))
 
 
 def _run(folder: Path, program: str, *arguments: str) -> None:

@@ -66,7 +66,8 @@ def shifts_labels(core: Any) -> bool:
     if code is None or type(core).forward is not vars(own).get("forward"):
         return True
     names = " ".join(code.co_names + code.co_varnames)
-    return "loss_function" in names or "shift" in names or "CrossEntropyLoss" not in names
+    scores_here = "CrossEntropyLoss" in names or "_compute_loss" in names
+    return not scores_here or "shift" in names or "loss_function" in names
 
 
 def token_embedding(core: Any) -> torch.nn.Embedding | None:

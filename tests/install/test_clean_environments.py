@@ -1,0 +1,53 @@
+"""The install as docs/install.md gives it, into new environments: `make test-install`."""
+
+import shutil
+import sys
+from importlib.metadata import version
+
+import pytest
+
+from .steps import ROOT, check_dashboard, check_extensions, run
+
+pytestmark = pytest.mark.full_install
+
+# The release that is already in pip's cache, rather than gigabytes of a newer one.
+TORCH = f"torch=={version('torch').partition('+')[0]}"
+
+
+@pytest.fixture
+def environment(tmp_path, no_node):
+    """Makes virtual environments, and deletes them afterwards because they are large."""
+    home = tmp_path / "environments"
+
+    def create(name, *requirements):
+        programs = home / name / "bin"
+        run(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
+        install = (programs / "python", "-m", "pip", "install", "--no-compile")
+        run(*install, *requirements, cwd=tmp_path, path=no_node)
+        return programs
+
+    yield create
+    shutil.rmtree(home, ignore_errors=True)
+
+
+def check(server, kernel, folder, no_node):
+    path, jupyter = f"{server}:{no_node}", server / "jupyter"
+    check_extensions(jupyter, cwd=folder, path=path)
+    check_dashboard(folder / "lab", installed_in=kernel.parent, jupyter=jupyter, env={"PATH": path})
+
+
+def test_from_the_wheel(environment, wheel, tmp_path, no_node):
+    programs = environment("one", TORCH, f"{wheel}[jupyterlab]")
+    check(programs, programs, tmp_path, no_node)
+
+
+def test_from_a_git_url(environment, tmp_path, no_node):
+    programs = environment("one", TORCH, f"scalewidget[jupyterlab] @ git+{ROOT.as_uri()}")
+    check(programs, programs, tmp_path, no_node)
+
+
+def test_server_and_kernel_apart(environment, wheel, tmp_path, no_node):
+    server = environment("server", "jupyterlab", "anywidget", "bqplot")
+    kernel = environment("kernel", TORCH, wheel, "ipykernel")
+    run(kernel / "python", "-m", "ipykernel", "install", "--prefix", server.parent, cwd=tmp_path)
+    check(server, kernel, tmp_path, no_node)

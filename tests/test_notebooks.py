@@ -1,0 +1,60 @@
+"""Runs every notebook, and the README's Python examples, in a real kernel.
+
+The hub is offline until a cell tagged `download`, so a notebook can't come to need it unnoticed.
+The README's examples run in order, in one kernel. One that is only a sketch is skipped by putting
+`<!-- not run -->` on the line before it.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parents[1]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
+WIDGET = "application/vnd.jupyter.widget-view+json"
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+
+
+def execute(cells, folder):
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    client = NotebookClient(notebook, timeout=600, kernel_name="python3", store_widget_state=False)
+    client.execute(cwd=str(folder), env={**os.environ, "PYTHONPATH": str(ROOT)})
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    # A failure inside tracking is only a warning, so that it can't stop a training run.
+    warnings = [o.text for o in outputs if re.search(r"Warning: .*scalewidget", o.get("text", ""))]
+    assert not warnings
+    return outputs
+
+
+def hub_offline(offline):
+    code = f"import huggingface_hub.constants as _hub; _hub.HF_HUB_OFFLINE = {offline}"
+    return nbformat.v4.new_code_cell(code)
+
+
+@each_notebook
+def test_notebook_is_stored_without_outputs(path):
+    notebook = nbformat.read(path, as_version=4)
+    nbformat.validate(notebook)
+    assert "widgets" not in notebook.metadata
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+
+
+@each_notebook
+def test_notebook_runs_and_shows_a_widget(path, tmp_path):
+    cells = [hub_offline(True)]
+    for cell in nbformat.read(path, as_version=4).cells:
+        if "download" in cell.metadata.get("tags", ()):
+            cells.append(hub_offline(False))
+        cells.append(cell)
+    assert any(WIDGET in output.get("data", ()) for output in execute(cells, tmp_path))
+
+
+def test_readme_examples_run(tmp_path):
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    examples = re.findall(r"(?<!<!-- not run -->\n)^```python\n(.*?)^```", readme, re.S | re.M)
+    assert examples
+    execute([nbformat.v4.new_code_cell(example) for example in examples], tmp_path)
