@@ -95,7 +95,11 @@ export function Chart({ state, spec }: Props) {
       </div>
       <div class="sw-chart-area" ref={area}>
         <div class="sw-chart-plot" ref={host} />
-        <StepOverlay state={state} box={plotBox(width, height)} range={range} />
+        <StepOverlay
+          state={state}
+          box={plotBox(width, height, picture?.ticks ?? [])}
+          range={range}
+        />
       </div>
     </figure>
   );

@@ -12,7 +12,8 @@ export function NormsOverTime({ store, name }: { store: Store; name: string }) {
   const charts = METRICS.filter((metric) =>
     (name ? run.layers : run.model).get(metric)?.columns.has(name),
   ).flatMap((metric) => builtInChart(run, metric, name) ?? []);
-  if (!charts.length) return null;
+  // The Training view draws the same lines, larger.
+  if (!charts.length || store.view.value === "training") return null;
   return (
     <div class="sw-norms">
       {charts.map((spec) => (

@@ -3,7 +3,7 @@ import { useState } from "preact/hooks";
 import type { Store } from "../state/store";
 import { confined } from "./axis";
 import { Chart } from "./Chart";
-import { type Group, groupedCharts, mainCharts } from "./catalog";
+import { families, type Group, groupedCharts, mainCharts } from "./catalog";
 import { Distributions } from "./Distributions";
 import { matcher } from "./focus";
 import { Heatmap } from "./Heatmap";
@@ -16,7 +16,9 @@ const PAGE = 12;
 export function TrainingView({ store }: { store: Store }) {
   const state = stateOf(store);
   const run = store.run.value;
-  if (!run.model.size && !run.layers.size && !run.histograms.size) {
+  // Step 0 is the probe, which is no training.
+  const trained = (run.status?.step ?? 0) > 0 && run.model.size + run.layers.size > 0;
+  if (!trained && !families(run).size && !run.histograms.size) {
     const live = run.status?.state === "tracking" || run.status?.state === "following";
     return (
       <div class="sw-empty">

@@ -57,7 +57,8 @@ export function builtInChart(run: Run, metric: string, focus: string): ChartSpec
     lines[0] = { label: "clipped", table, name, color: facts.color };
     lines.push({ label: "unclipped", table: unclipped, name, color: 7 });
   }
-  return { ...facts, key: metric, note: name, lines };
+  const oneOfSeveral = metric === "lr" && run.layers.has(metric);
+  return { ...facts, key: metric, note: name || (oneOfSeveral ? "first group" : ""), lines };
 }
 
 /** Whether clipping ever changed a column. */

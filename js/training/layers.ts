@@ -41,7 +41,8 @@ export function layersOf(
     const children = tree.get(name) ?? [];
     const hidden = !name || (matches && !depth && !matches(name));
     const open = children.length ? expanded.has(name) : undefined;
-    const label = depth ? name.slice(parentOf(name).length + 1) : name;
+    // A bare number says little, so it keeps the name of its list.
+    const label = depth ? (name.match(/([^.]*\.\d+|[^.]*)$/)?.[0] ?? name) : name;
     if (!hidden) layers.push({ name, label, depth, open, columns: columnsOf(name) });
     if (hidden || open) for (const child of children) visit(child, hidden ? 0 : depth + 1);
   };

@@ -62,7 +62,8 @@ export function paintSlices(
   Object.assign(context, { strokeStyle: ink.text, lineWidth: 1 });
   context.stroke();
 
-  const every = Math.ceil(slices.length / Math.max(Math.floor(box.width / 36), 1));
+  const spacing = 7 * String(slices.at(-1)?.step).length + 12;
+  const every = Math.ceil(slices.length / Math.max(Math.floor(box.width / spacing), 1));
   const ticks = slices
     .map(({ step }, index) => ({ at: (index + 0.5) / slices.length, label: String(step) }))
     .filter((_, index) => (slices.length - 1 - index) % every === 0);

@@ -1,7 +1,7 @@
 /** Draws a `Picture` with uPlot. The cursor and zoom are `StepOverlay`'s, shared with the heatmap. */
 import uPlot from "uplot";
 import "uplot/dist/uPlot.min.css";
-import { share, stepTicks } from "./axis";
+import { share, stepTicks, type Tick } from "./axis";
 import type { Box } from "./canvas";
 import type { Ink } from "./colors";
 import type { Flag, Picture, Stroke } from "./picture";
@@ -20,8 +20,9 @@ export interface Scene {
 }
 
 /** Where the lines go in a chart of this size. */
-export function plotBox(width: number, height: number): Box {
-  const { left, top, right, bottom } = MARGIN;
+export function plotBox(width: number, height: number, ticks: readonly Tick[]): Box {
+  const { top, right, bottom } = MARGIN;
+  const left = Math.max(MARGIN.left, ...ticks.map(({ label }) => label.length * 6 + 4));
   return { left, top, width: width - left - right, height: height - top - bottom };
 }
 
@@ -66,7 +67,8 @@ export class Plot {
       gap: 5,
       space: 1,
     };
-    const steps = () => stepTicks(this.scene.range, plotBox(this.scene.width, 0).width);
+    const box = () => plotBox(this.scene.width, 0, this.scene.picture.ticks);
+    const steps = () => stepTicks(this.scene.range, box().width);
     const series = strokes.flatMap(({ color, raw }) => {
       const line = { stroke: ink.line(color), width: 1.4, points: { show: false }, pxAlign: 0 };
       return raw ? [{ ...line, width: 1, alpha: 0.25 }, line] : [line];
@@ -88,7 +90,7 @@ export class Plot {
           values: () => steps().map(({ label }) => label),
         },
         {
-          ...{ ...axis, size: MARGIN.left, grid: { stroke: ink.grid, width: 1 } },
+          ...{ ...axis, size: () => box().left, grid: { stroke: ink.grid, width: 1 } },
           splits: () => this.scene.picture.ticks.map(({ at }) => at),
           values: () => this.scene.picture.ticks.map(({ label }) => label),
         },
@@ -101,7 +103,7 @@ export class Plot {
 /** What uPlot's lines leave out: the bands of thinned buckets, dots and flags. */
 function decorate(context: CanvasRenderingContext2D, scene: Scene): void {
   const { picture, range, ink } = scene;
-  const box = plotBox(scene.width, scene.height);
+  const box = plotBox(scene.width, scene.height, picture.ticks);
   const x = (step: number) => box.left + share(range, step) * box.width;
   const y = (position: number) => box.top + (1 - position) * box.height;
   context.save();
