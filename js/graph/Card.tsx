@@ -9,6 +9,7 @@ import {
   NOTE_HEIGHT,
   PILL_HEIGHT,
   STRIP_HEIGHT,
+  stackOf,
   titleOf,
 } from "./labels";
 import { type CardReading, type Reading, worstOf } from "./readings";
@@ -50,7 +51,7 @@ export function Card({ item, looks, width, reading, notes, scale, direction }: C
   return (
     <g class="sw-graph-card" data-status={reading.status} style={styleOf(scale, reading)}>
       {looks === "repeat" &&
-        [6, 3].map((by) => (
+        [stackOf(item), stackOf(item) / 2].map((by) => (
           <path key={by} class="sw-graph-sheet" d={outline} transform={`translate(${by} ${-by})`} />
         ))}
       <path class="sw-graph-halo" d={outline} />
@@ -77,7 +78,7 @@ export function Card({ item, looks, width, reading, notes, scale, direction }: C
         </>
       )}
       {notes.map((note, line) => (
-        <text key={note} class="sw-graph-note" x={1} y={height + (line + 1) * NOTE_HEIGHT - 1}>
+        <text key={line} class="sw-graph-note" x={1} y={height + (line + 1) * NOTE_HEIGHT - 1}>
           {note}
         </text>
       ))}
@@ -107,5 +108,5 @@ function Strip({ readings, width, scale, direction }: StripProps) {
       />
     );
   });
-  return <g stroke-width={count > 16 ? 0.25 : 0.75}>{cells}</g>;
+  return <g stroke-width={count > 16 ? 0.2 : 0.6}>{cells}</g>;
 }

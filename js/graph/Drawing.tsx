@@ -1,11 +1,12 @@
 /** A picture as SVG. Only this is redrawn when a step brings new values. */
 import type { ComponentChildren } from "preact";
+import { groupBy } from "../state/groupBy";
 import { Card } from "./Card";
 import type { ColourScale } from "./colour";
-import { looksOf, savedNotes, shapeText, subtitleOf, titleOf } from "./labels";
+import { looksOf, savedNotes, stackOf, subtitleOf, titleOf, wireText } from "./labels";
 import type { Marks, Relation } from "./marks";
 import { HEADER, type Picture, type PlacedStrand, type Rect } from "./place";
-import { type Gauge, readCard, shapeOf } from "./readings";
+import { type Gauge, readCard } from "./readings";
 import type { Item } from "./tree";
 
 interface DrawingProps {
@@ -44,7 +45,7 @@ export function Drawing({ picture, gauge, scale, marks, saved, cursor }: Drawing
     </g>
   );
   const items = [...picture.rects];
-  const strands = Map.groupBy(picture.strands, ({ strand }) => marks.strand(strand));
+  const strands = groupBy(picture.strands, ({ strand }) => marks.strand(strand) ?? "");
   return (
     <g class="sw-graph-drawing">
       <g>
@@ -57,7 +58,7 @@ export function Drawing({ picture, gauge, scale, marks, saved, cursor }: Drawing
       </g>
       {LAYERS.map((relation) => (
         <g key={relation ?? ""} class="sw-graph-wires" data-relation={relation}>
-          {strands.get(relation)?.map((strand, i) => (
+          {strands.get(relation ?? "")?.map((strand, i) => (
             <Wire key={i} placed={strand} gauge={gauge} picture={picture} />
           ))}
         </g>
@@ -120,7 +121,7 @@ function Wire({
 }: { placed: PlacedStrand } & Pick<DrawingProps, "gauge" | "picture">) {
   const { strand, origin, path, start, end, labelled } = placed;
   const { flow, trace } = gauge;
-  const shape = shapeText(shapeOf(flow, trace, strand.wire.vertex));
+  const shape = wireText(flow, trace, strand.wire);
   const arrives = strand.to && !picture.open.has(strand.to);
   const blocked =
     strand.wire.kind !== "stopped" && strand.edges.every(([, to]) => flow.vertices[to]?.stop);
@@ -134,7 +135,7 @@ function Wire({
         <path class="sw-graph-arrow" data-blocked={blocked} d={`M${end.x} ${end.y}${head}`} />
       )}
       {labelled && (
-        <text class="sw-graph-shape" x={start.x + 5} y={start.y - 5}>
+        <text class="sw-graph-shape" x={start.x + 5 + stackOf(strand.wire.source)} y={start.y - 5}>
           {shape}
         </text>
       )}

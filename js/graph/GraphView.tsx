@@ -4,7 +4,7 @@
  * pane (place.ts). Each stage reruns only when its input changes; a new step reruns only Drawing.
  */
 import { type Signal, useSignal } from "@preact/signals";
-import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import type { Store } from "../state/store";
 import type { Trace } from "../state/trace";
 import { IconButton } from "../ui/Icon";
@@ -13,7 +13,7 @@ import { colourScale } from "./colour";
 import { Drawing } from "./Drawing";
 import { downloadPicture } from "./download";
 import { Legend } from "./Legend";
-import { type Measure, measurer } from "./labels";
+import { measurer } from "./labels";
 import { marksOf, searchVertices } from "./marks";
 import type { Picture } from "./place";
 import type { Gauge } from "./readings";
@@ -45,8 +45,9 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
   const view = useRef<HTMLDivElement>(null);
   const paneElement = useRef<HTMLDivElement>(null);
   const pane = useSize(paneElement);
-  const [measure, setMeasure] = useState<Measure | null>(null);
-  useLayoutEffect(() => setMeasure(() => view.current && measurer(view.current)), []);
+  // An element has no font until it is in the page.
+  const inPage = pane.width > 0;
+  const measure = useMemo(() => (inPage && view.current ? measurer(view.current) : null), [inPage]);
   useLayoutEffect(() => state.follow(), [store.selected.value]);
   const { picture, trace, error } = usePicture(state, latest, pane, measure);
   const hover = useSignal<Hover>(null);

@@ -49,11 +49,11 @@ function Toggle({ on, label, hint }: { on: Signal<boolean>; label: string; hint:
   );
 }
 
-/** The modules down to the selection. A click shows only that one. */
+/** The modules down to what was last clicked or selected. A click shows only that one. */
 function Breadcrumb({ state }: { state: GraphState }) {
   const focus = state.focus.value;
   const trailOf = (item: Item | null | undefined) => (item ? [item, ...boxesAround(item)] : []);
-  const selected = trailOf(state.selectedItem());
+  const selected = trailOf(state.anchoredItem());
   const trail = (!focus || selected.includes(focus) ? selected : trailOf(focus))
     .filter(({ kind, parent }) => kind === "module" && parent)
     .reverse();

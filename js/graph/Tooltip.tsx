@@ -3,7 +3,7 @@ import { METRIC_LABELS } from "../state/metrics";
 import { formatBytes, formatInteger, formatShape } from "../ui/format";
 import type { Size } from "../ui/useSize";
 import { nameOf } from "./Drawing";
-import { type Gauge, readCard, resultOf, savedBy, shapeOf } from "./readings";
+import { type Gauge, readCard, resultOf, savedBy, shapeLeaving } from "./readings";
 import type { Item } from "./tree";
 import type { Point } from "./wire-path";
 
@@ -12,7 +12,7 @@ const STOPS = {
   detached: "Detached: gradients stop here.",
   "no grad": "It does not require a gradient.",
 };
-const MOST_SAVED = 8;
+const MOST_LINES = 8;
 
 interface TooltipProps {
   item: Item;
@@ -27,11 +27,11 @@ export function Tooltip({ item, gauge, saved, at, pane }: TooltipProps) {
   const { structure } = flow;
   const result = resultOf(flow, item);
   const vertex = item.kind === "vertex" ? flow.vertices[result] : undefined;
-  const shape = shapeOf(flow, trace, result);
-  const node = structure.graphNodes[vertex?.node ?? -1];
+  const shape = shapeLeaving(flow, trace, item, result);
+  const labels = new Set(vertex?.nodes.map((node) => structure.graphNodes[node]?.label));
   const facts = [
     item.kind === "module" && structure.modules.get(item.path),
-    vertex?.role === "op" ? node?.label : vertex?.role,
+    vertex?.role === "op" ? [...labels].slice(-MOST_LINES).join(", ") : vertex?.role,
     item.children.length > 0 && `${formatInteger(item.vertices.length)} nodes`,
     shape && formatShape(shape),
   ];
@@ -53,14 +53,18 @@ export function Tooltip({ item, gauge, saved, at, pane }: TooltipProps) {
           </div>
         );
       })}
+      {vertex?.inner && <div>A step inside this op. Only the op's result is measured.</div>}
       {vertex?.stop && <div>{STOPS[vertex.stop]}</div>}
-      {vertex && !vertex.stop && !node && <div>It is not in the graph that backward ran.</div>}
+      {vertex && !vertex.stop && !labels.size && (
+        <div>It is not in the graph that backward ran.</div>
+      )}
       {vertex && <div>{trace.notes.get(vertex.row ?? -1)}</div>}
+      {item.kind === "module" && <div class="sw-muted">Click to open, Shift-click to select</div>}
       {bytes > 0 && <div>Saves {formatBytes(bytes)} for backward</div>}
       {saved &&
         vertex &&
-        entries.slice(0, MOST_SAVED).map(([name, text]) => (
-          <div key={name} class="sw-muted">
+        entries.slice(0, MOST_LINES).map(([name, text], line) => (
+          <div key={line} class="sw-muted">
             {name}: {text}
           </div>
         ))}

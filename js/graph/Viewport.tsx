@@ -29,7 +29,7 @@ interface ViewportProps {
 
 export function Viewport({ state, picture, hover, children }: ViewportProps) {
   const { camera } = state;
-  const svg = useRef<SVGSVGElement>(null);
+  const pane = useRef<HTMLDivElement>(null);
   const drag = useRef<(Point & { moved: boolean }) | null>(null);
   const items = useMemo(() => inReadingOrder(picture), [picture]);
   const itemAt = ({ target }: Event) => {
@@ -37,7 +37,7 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
     return items.find((item) => item.key === key);
   };
   const pointOf = ({ clientX, clientY }: MouseEvent): Point => {
-    const { left = 0, top = 0 } = svg.current?.getBoundingClientRect() ?? {};
+    const { left = 0, top = 0 } = pane.current?.getBoundingClientRect() ?? {};
     return { x: clientX - left, y: clientY - top };
   };
   /** An item's element is replaced when it opens, so the pane itself keeps the keyboard. */
@@ -50,7 +50,7 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
       event.buttons &&
       (from.moved || Math.hypot(at.x - from.x, at.y - from.y) > DRAG_AFTER)
     ) {
-      svg.current?.setPointerCapture(event.pointerId);
+      pane.current?.setPointerCapture(event.pointerId);
       camera.pan(at.x - from.x, at.y - from.y);
       drag.current = { ...at, moved: true };
       hover.value = null;
@@ -63,8 +63,10 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
     const [item, dragged] = [itemAt(event), drag.current?.moved];
     drag.current = hover.value = null;
     if (dragged) return;
+    const hit = (part: string) => (event.target as Element).closest(part);
     if (!item) state.store.selected.value = null;
-    else if ((event.target as Element).closest(".sw-graph-focus")) state.focusKey.value = item.key;
+    else if (hit(".sw-graph-focus")) state.focusKey.value = item.key;
+    else if (event.shiftKey || hit(".sw-graph-frame")) state.select(item);
     else state.activate(item);
   };
   const onWheel = (event: WheelEvent) => {
@@ -84,7 +86,8 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
     else if (arrow) {
       const next = item ? items[items.indexOf(item) + arrow[0] + arrow[1]] : items[0];
       if (next) state.anchor.value = next.key;
-    } else if (item && !event.shiftKey && (key === "Enter" || key === " ")) state.activate(item);
+    } else if (item && key === "Enter") state.activate(item);
+    else if (item && key === " ") state.select(item);
     else if (item?.kind === "module" && key === "f") state.focusKey.value = item.key;
     else if (key === "+" || key === "=") camera.zoomBy(ZOOM_STEP);
     else if (key === "-") camera.zoomBy(1 / ZOOM_STEP);
@@ -95,14 +98,14 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
     event.stopPropagation();
   };
   return (
-    <svg
-      ref={svg}
+    <div
+      ref={pane}
       class="sw-graph-viewport"
       role="application"
-      aria-label="Autograd graph. Arrow keys move, Enter opens and selects, + and − zoom, 0 fits."
+      aria-label="Autograd graph. Arrow keys move, Enter opens, Space selects, + and − zoom, 0 fits."
       aria-activedescendant={state.cursorId}
-      tabindex={0}
-      data-lm-suppress-shortcuts
+      // biome-ignore lint/a11y/noNoninteractiveTabindex: an application takes the keyboard
+      tabIndex={0}
       {...{ onPointerMove, onClick, onWheel, onKeyDown }}
       onPointerDown={(event) => {
         drag.current = event.button ? null : { ...pointOf(event), moved: false };
@@ -111,8 +114,10 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
         hover.value = null;
       }}
     >
-      <Moving camera={camera}>{children}</Moving>
-    </svg>
+      <svg role="none" width="100%" height="100%">
+        <Moving camera={camera}>{children}</Moving>
+      </svg>
+    </div>
   );
 }
 

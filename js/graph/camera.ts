@@ -72,14 +72,17 @@ export class Camera {
     this.view.value = { x: x + dx, y: y + dy, zoom, glide: false };
   }
 
-  /** Glides as little as will show the whole picture if it fits, and `rect` if it does not. */
+  /** Glides as little as will show `rect`, and as much of the rest as the pane can hold. */
   show(rect: Rect): void {
     const { x, y, zoom } = this.view.peek();
     const move = (at: number, start: number, side: keyof Size) => {
       const room = this.pane[side] - MARGIN;
-      const whole = this.picture[side] * zoom <= room - MARGIN + 1;
-      const [from, length] = whole ? [0, this.picture[side]] : [start, rect[side]];
-      return Math.max(Math.min(at, room - (from + length) * zoom), MARGIN - from * zoom);
+      const end = room - this.picture[side] * zoom;
+      const shown = Math.max(
+        Math.min(at, room - (start + rect[side]) * zoom),
+        MARGIN - start * zoom,
+      );
+      return clamp(shown, Math.min(end, MARGIN), Math.max(end, MARGIN));
     };
     this.view.value = {
       x: move(x, rect.x, "width"),

@@ -14,7 +14,7 @@ export interface ColourScale {
 // Small values fade into the background in both themes; lightness is monotonic along each ramp.
 const RAMPS = {
   light: {
-    bwd: ["#fffaf0", "#feebc8", "#fdc980", "#f79540", "#bc4008"],
+    bwd: ["#fffaf0", "#feebc8", "#fdc980", "#f79540", "#b84f08"],
     fwd: ["#f5faff", "#d6e9fc", "#a3cdf7", "#62a5ec", "#1559b0"],
   },
   dark: {

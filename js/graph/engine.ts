@@ -21,8 +21,9 @@ export function solve(dot: string): Promise<number[] | null> {
 
 async function run(dot: string): Promise<number[] | null> {
   if (!worker) {
-    const source = new Blob([await loadAsset("graph-worker")], { type: "text/javascript" });
-    worker = new Worker(URL.createObjectURL(source));
+    // A classic worker, because a page opened from a file may not start a module from a blob.
+    const source = (await loadAsset("graph-worker")).replaceAll("import.meta.url", "location.href");
+    worker = new Worker(URL.createObjectURL(new Blob([source], { type: "text/javascript" })));
   }
   const running = worker;
   let timer: ReturnType<typeof setTimeout> | undefined;

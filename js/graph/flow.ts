@@ -4,22 +4,7 @@
  */
 import { isWithin } from "../state/paths";
 import type { Structure, TensorNode } from "../state/trace";
-
-export interface Vertex {
-  role: "op" | "parameter" | "input" | "output";
-  title: string;
-  /** The module it is drawn in. A parameter is drawn where it is first used. */
-  module: string;
-  /** Indices into the trace's tensors and its graph's nodes. */
-  row: number | null;
-  node: number | null;
-  /** The graph edge that has its shape, where the tensor's own shape could be another. */
-  shapeEdge: number | null;
-  /** Why no gradient can pass. "detached" marks the very op that cuts it off. */
-  stop: "frozen" | "detached" | "no grad" | null;
-  sources: number[];
-  targets: number[];
-}
+import { type Draft, draftOf, graphDrafts, nameOf, type Vertex } from "./grad-fns";
 
 export interface Flow {
   structure: Structure;
@@ -29,16 +14,6 @@ export interface Flow {
   byRow: ReadonlyMap<number, number>;
 }
 
-interface Draft {
-  vertex: Vertex;
-  order: number;
-  hidden: boolean;
-  sources: Draft[];
-  firstTarget?: Draft;
-}
-
-const BOOKKEEPING =
-  /^(View|UnsafeView|Reshape|ReshapeAlias|T|Transpose|Permute|Squeeze|Unsqueeze|Expand|Alias|Clone|AsStrided)Backward\d+$/;
 /** More inputs than this are drawn beside their uses, not together at the start. */
 const LEADING_INPUTS = 8;
 
@@ -65,54 +40,13 @@ export function buildFlow(structure: Structure, bookkeeping: boolean): Flow {
   return { structure, vertices, byRow };
 }
 
-function draftOf(facts: Partial<Vertex> & Pick<Vertex, "role" | "title">, hidden: boolean): Draft {
-  const blank = { module: "", row: null, node: null, shapeEdge: null, stop: null };
-  const vertex = { ...blank, sources: [], targets: [], ...facts };
-  return { vertex, order: vertex.row ?? -1, hidden, sources: [] };
-}
-
-function graphDrafts({ graphNodes, graphEdges, nodes }: Structure, bookkeeping: boolean): Draft[] {
-  const working = new Map<number | null, number>();
-  for (const { kind, label, row } of graphNodes) {
-    if (kind !== "function" || BOOKKEEPING.test(label)) continue;
-    working.set(row, (working.get(row) ?? 0) + 1);
-  }
-  const isWholeOp = (row: number | null) => !bookkeeping && row !== null && working.get(row) === 1;
-  const drafts = graphNodes.map(({ kind, label, row }, node) => {
-    const tensor = nodes[row ?? -1];
-    const facts = { row, node, module: tensor?.module ?? "" };
-    if (kind === "output") return draftOf({ ...facts, role: kind, title: label }, false);
-    if (kind === "leaf") {
-      const role = tensor && tensor.kind !== "parameter" ? "input" : "parameter";
-      return draftOf({ ...facts, role, title: tensor ? nameOf(tensor) : label || "leaf" }, false);
-    }
-    const builtIn = /Backward\d+$/.test(label);
-    const short = tensor && builtIn && isWholeOp(row) ? nameOf(tensor) : shorten(label);
-    const hidden = !bookkeeping && BOOKKEEPING.test(label);
-    return draftOf({ ...facts, role: "op", title: bookkeeping ? label : short }, hidden);
-  });
-  graphEdges.forEach(([source, target], edge) => {
-    const from = drafts[source];
-    if (!from) return;
-    drafts[target]?.sources.push(from);
-    if (!isWholeOp(from.vertex.row)) from.vertex.shapeEdge ??= edge;
-  });
-  return drafts;
-}
-
-const shorten = (label: string) => label.replace(/(.)Backward\d*$/, "$1");
-
-function nameOf(tensor: TensorNode): string {
-  if (tensor.kind === "activation") return tensor.label || tensor.op;
-  return tensor.label || (tensor.id.includes(":") ? tensor.op : tensor.id);
-}
-
 /** Adds a draft for each tensor that has no graph node. Returns every tensor's last draft. */
 function addTracedTensors(structure: Structure, drafts: Draft[], bookkeeping: boolean) {
   const first = new Map<number, Draft>();
   const last = new Map<number, Draft>();
   const ofCall = new Map<string, Draft>();
-  const callOf = (tensor: TensorNode) => tensor.id.replace(/(#\d+)\[\d+\]$/, "$1");
+  const callOf = (tensor: TensorNode) =>
+    tensor.requiresGrad + tensor.id.replace(/(#\d+)\[\d+\]$/, "$1");
   for (const draft of drafts) {
     const tensor = structure.nodes[draft.vertex.row ?? -1];
     if (!tensor || draft.vertex.role === "output") continue;
@@ -124,14 +58,17 @@ function addTracedTensors(structure: Structure, drafts: Draft[], bookkeeping: bo
     const producers = tensor.producers.flatMap((row) => last.get(row) ?? []);
     const inGraph = first.get(tensor.index);
     if (inGraph) {
-      inGraph.sources.push(...producers.filter(({ vertex }) => vertex.node === null));
+      inGraph.sources.push(...producers.filter(({ vertex }) => !vertex.nodes.length));
       continue;
     }
-    // Another output of an op in the graph, or a no-op that kept its producer's grad_fn.
-    const same = ofCall.get(callOf(tensor)) ?? (tensor.view ? producers[0] : undefined);
-    const draft =
-      same && tensor.requiresGrad ? same : outsideDraft(structure, tensor, producers, bookkeeping);
-    if (draft !== same) drafts.push(draft);
+    // Another output of the same call, or a no-op that kept its producer's grad_fn.
+    let draft =
+      ofCall.get(callOf(tensor)) ?? (tensor.view && tensor.requiresGrad ? producers[0] : null);
+    if (!draft) {
+      draft = outsideDraft(structure, tensor, producers, bookkeeping);
+      drafts.push(draft);
+      ofCall.set(callOf(tensor), draft);
+    }
     last.set(tensor.index, draft);
   }
   return last;
@@ -162,7 +99,7 @@ function feedsData(draft: Draft): boolean {
 /** Sorts into execution order, and gives a place to leaves and to nodes of no known op. */
 function arrange(structure: Structure, drafts: Draft[]): Draft[] {
   for (const draft of drafts) {
-    if (draft.vertex.node === null) continue;
+    if (!draft.vertex.nodes.length) continue;
     for (const source of draft.sources) draft.order = Math.max(draft.order, source.order);
   }
   const sorted = drafts.toSorted((a, b) => a.order - b.order);

@@ -1,11 +1,12 @@
 /** The text on cards, frames and wires, and the room that it needs. */
-import type { Shape } from "../state/protocol";
+import { groupBy } from "../state/groupBy";
+
 import type { Trace } from "../state/trace";
 import { formatBytes, formatInteger } from "../ui/format";
 import type { Flow } from "./flow";
 import type { Sizes } from "./place";
-import { savedBy, shapeOf } from "./readings";
-import type { Scene, Strand } from "./scene";
+import { savedBy, shapeLeaving } from "./readings";
+import type { Scene, Strand, Wire } from "./scene";
 import type { Item } from "./tree";
 
 /** The width of a text in one of the styles that graph.css defines. */
@@ -21,7 +22,8 @@ const WIDEST_VALUE = "8.8e-18";
 const LONGEST_TITLE = 30;
 const MOST_NOTES = 3;
 
-export const shapeText = (shape: Shape | null) => (shape?.length ? shape.join("×") : "");
+export const wireText = (flow: Flow, trace: Trace, { source, vertex }: Wire) =>
+  shapeLeaving(flow, trace, source, vertex)?.join("×") ?? "";
 
 export function titleOf({ title }: Item): string {
   const [head, tail] = [title.slice(0, LONGEST_TITLE / 2 - 1), title.slice(-LONGEST_TITLE / 2)];
@@ -33,6 +35,9 @@ export function looksOf(flow: Flow, item: Item) {
   if (item.kind !== "vertex") return item.kind;
   return flow.vertices[item.vertices[0] ?? -1]?.role ?? "op";
 }
+
+/** How far the sheets behind a repeat stick out. */
+export const stackOf = ({ kind }: Item) => (kind === "repeat" ? 6 : 0);
 
 export const countOf = ({ members }: Item) =>
   members.length ? `× ${formatInteger(members.length)}` : "";
@@ -55,15 +60,16 @@ export function subtitleOf(flow: Flow, item: Item, notes: readonly string[]): st
 
 /** A shape is written where it changes: not after a card whose main input had the same. */
 function changesShape({ levels, tree }: Scene, trace: Trace): Set<Strand> {
-  const text = ({ wire }: Strand) => shapeText(shapeOf(tree.flow, trace, wire.vertex));
+  const text = ({ wire }: Strand) => wireText(tree.flow, trace, wire);
   const changed = new Set<Strand>();
   for (const { strands } of levels) {
-    const arriving = Map.groupBy(strands, ({ to }) => to);
+    const arriving = groupBy(strands, ({ to }) => to?.key ?? "");
     for (const strand of strands) {
       const { from, wire } = strand;
       if (from !== wire.source || !text(strand)) continue;
       if (wire.kind === "weight" && from.kind !== "vertex") continue;
-      if (!arriving.get(from)?.some((input) => text(input) === text(strand))) changed.add(strand);
+      if (!arriving.get(from.key)?.some((input) => text(input) === text(strand)))
+        changed.add(strand);
     }
   }
   return changed;
@@ -104,7 +110,7 @@ export function sizesOf(scene: Scene, trace: Trace, saved: boolean, measure: Mea
     },
     label(strand) {
       if (!changed.has(strand)) return 0;
-      return Math.ceil(small(shapeText(shapeOf(flow, trace, strand.wire.vertex))));
+      return Math.ceil(small(wireText(flow, trace, strand.wire))) + stackOf(strand.wire.source);
     },
   };
 }

@@ -3,7 +3,7 @@ import { matcher } from "../training/focus";
 import type { Flow } from "./flow";
 import type { Picture } from "./place";
 import type { Strand } from "./scene";
-import type { Item } from "./tree";
+import { type Item, isModule } from "./tree";
 
 export interface Selection {
   name: string | null;
@@ -42,7 +42,7 @@ export function marksOf(
   if (!selection) return { item: () => undefined, strand: () => undefined, matches };
 
   const { name, seeds, before, after } = selection;
-  const calls = [...rects.keys()].filter(({ kind, path }) => kind === "module" && path === name);
+  const calls = [...rects.keys()].filter((item) => isModule(item, name));
   const selected = new Set(calls.length ? calls : cardsOf(seeds));
   return {
     matches,

@@ -4,7 +4,7 @@
  */
 import type { Grid, Slot } from "./grid";
 import type { Plan } from "./plan";
-import { type Body, breakRows, packRow } from "./rows";
+import { type Body, breakRows, nudge, packRow } from "./rows";
 import type { Strand, Wire } from "./scene";
 import type { Item } from "./tree";
 import { type Point, type Turn, wirePath } from "./wire-path";
@@ -68,9 +68,19 @@ const LANE = 5;
 const ROW_GAP = 14;
 /** What a box's padding and its wrapped wires take from the width left to its children. */
 const NESTING = 52;
-const NARROWEST = 380;
+const NARROWEST = 300;
 
 export function place(plan: Plan, sizes: Sizes, width: number): Picture {
+  // Margins grow with the wires that wrap, which are only known afterwards.
+  let best = placeWithin(plan, sizes, width);
+  for (let room = width - 32; best.width > width && room > width - 200; room -= 32) {
+    const next = placeWithin(plan, sizes, room);
+    if (next.width < best.width) best = next;
+  }
+  return best;
+}
+
+function placeWithin(plan: Plan, sizes: Sizes, width: number): Picture {
   const blocks = new Map<Item, Block>();
   const contents = plan.grids.toReversed().map(({ grid, ys }) => {
     const room = Math.max(width - grid.level.depth * NESTING, NARROWEST);
@@ -138,7 +148,10 @@ function placeLevel(
     const label = labelled.has(strand.from) ? 0 : sizes.label(strand);
     if (!label) continue;
     labelled.set(strand.from, strand);
-    widen(stops[0] as Station, label - GAP / 3);
+    // A label may reach into the gap after its column, unless wires bend there.
+    const [first, next] = stops as [Station, Station];
+    const isLevel = first.wish === next.wish && columns[first.column]?.wires.size === 1;
+    widen(first, label + (isLevel ? -GAP / 3 : 2));
   }
 
   const framed = grid.level.depth > 0;
@@ -154,6 +167,13 @@ function placeLevel(
   const wrapped = starts.slice(1).map((start) => wanted[start - 1]?.crossing ?? 0);
   const indent = margin(Math.max(Math.min(borders[0] ?? 0, 2), ...wrapped));
 
+  const feeds = new Map<Station, [Station, Wire]>();
+  for (const { strand, stops } of routes) {
+    stops.slice(1).forEach((stop, i) => {
+      const before = stops[i] as Station;
+      if (before.wish === stop.wish) feeds.set(stop, [before, strand.wire]);
+    });
+  }
   const turns = new Map<string, Turn>();
   let top = framed ? HEADER + 4 : 0;
   let width = framed ? sizes.header(grid.level.box) : 0;
@@ -163,6 +183,13 @@ function placeLevel(
     const bodies = members.flatMap((column) => column.stations);
     const height = packRow(bodies);
     for (const body of bodies) Object.assign(body, { row, y: body.y + top });
+    // Wires leave an open box at their own height. What they feed follows, if there is room.
+    for (const { stations: column } of members.slice(1)) {
+      for (const body of column) {
+        const feed = feeds.get(body);
+        if (feed) nudge(body, exitOf(...feed).y, column, top, top + height);
+      }
+    }
     let x = indent;
     for (const column of inner.slice(start, end)) {
       for (const body of column.stations) Object.assign(body, { left: x, right: x + column.width });

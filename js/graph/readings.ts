@@ -23,6 +23,7 @@ const without = (status: Reading["status"], text: string) => ({ status, value: N
 
 export function readVertex({ flow, trace, direction, metric }: Gauge, index: number): Reading {
   const vertex = flow.vertices[index];
+  if (vertex?.inner) return without("none", "inner");
   const stats = trace[direction][vertex?.row ?? -1];
   if (!stats) {
     if (direction === "fwd" || vertex?.row === null) return without("none", "no value");
@@ -40,6 +41,7 @@ export function readVertex({ flow, trace, direction, metric }: Gauge, index: num
 function readStretch(gauge: Gauge, vertices: readonly number[], result?: number): Reading {
   const { flow, trace, direction } = gauge;
   const fault = vertices.find((index) => {
+    if (flow.vertices[index]?.inner) return false;
     const stats = trace[direction][flow.vertices[index]?.row ?? -1];
     return stats && (stats.nans || (direction === "bwd" && stats.infs));
   });
@@ -92,13 +94,18 @@ export function worstOf(readings: readonly Reading[], direction: Direction): num
   return readings.indexOf(worst);
 }
 
-export function shapeOf(flow: Flow, trace: Trace, index: number): Shape | null {
+/** The shape with which a vertex's value leaves a card, after any views that are hidden in it. */
+export function shapeLeaving(flow: Flow, trace: Trace, card: Item, index: number): Shape | null {
+  const returned = card.kind === "module" ? flow.structure.outputs.get(card.path) : undefined;
+  if (returned !== undefined && flow.byRow.get(returned) === index)
+    return trace.shapes[returned] ?? null;
   const vertex = flow.vertices[index];
   return trace.edgeShapes[vertex?.shapeEdge ?? -1] ?? trace.shapes[vertex?.row ?? -1] ?? null;
 }
 
 /** What the functions among these vertices saved for backward. */
 export function savedBy(flow: Flow, trace: Trace, vertices: readonly number[]) {
-  const entries = vertices.flatMap((v) => trace.saved.get(flow.vertices[v]?.node ?? -1) ?? []);
+  const nodes = vertices.flatMap((vertex) => flow.vertices[vertex]?.nodes ?? []);
+  const entries = nodes.flatMap((node) => trace.saved.get(node) ?? []);
   return { entries, bytes: entries.reduce((sum, [, , bytes]) => sum + bytes, 0) };
 }

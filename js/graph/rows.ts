@@ -75,3 +75,19 @@ export function packRow(bodies: readonly Body[]): number {
   }
   return Math.max(CLEARANCE, ...floors.values()) - CLEARANCE;
 }
+
+/** Moves a body to `y`, unless it would leave its row, or meet or pass another in its column. */
+export function nudge(
+  body: Body,
+  y: number,
+  column: readonly Body[],
+  top: number,
+  bottom: number,
+): void {
+  const [from, to] = [Math.min(y, body.y) - body.above, Math.max(y, body.y) + body.below];
+  const isInTheWay = (other: Body) =>
+    other !== body &&
+    other.y + other.below + CLEARANCE / 2 > from &&
+    other.y - other.above - CLEARANCE / 2 < to;
+  if (from >= top && to <= bottom && !column.some(isInTheWay)) body.y = y;
+}

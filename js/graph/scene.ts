@@ -2,7 +2,7 @@
  * What is on screen for one expansion: the cards (vertices and closed boxes), the open boxes,
  * and the wires between cards, cut into one strand for each open box that they run through.
  */
-import type { Vertex } from "./flow";
+import type { Vertex } from "./grad-fns";
 import { boxesAround, type Item, newItem, type Tree } from "./tree";
 
 /** What leaves one card. A weight that is used further on travels apart from the card's result. */

@@ -1,11 +1,12 @@
 /** The Graph view's own state. It is kept per store, so it outlives a tab switch. */
 import { batch, computed, signal } from "@preact/signals";
+import { groupBy } from "../state/groupBy";
 import type { Direction } from "../state/protocol";
 import type { Store } from "../state/store";
 import { Camera } from "./camera";
 import { buildFlow } from "./flow";
 import { reach, verticesOf } from "./reach";
-import { boxesAround, buildTree, type Item } from "./tree";
+import { boxesAround, buildTree, type Item, isModule } from "./tree";
 
 export class GraphState {
   readonly direction = signal<Direction | null>(null);
@@ -35,11 +36,11 @@ export class GraphState {
   /** A fold is also open around a module that is open, unless that is one call among many. */
   readonly isOpen = computed(() => {
     const [expanded, unfolded] = [this.store.expanded.value, new Set(this.unfolded.value)];
-    const open = this.tree.value?.boxes.filter((b) => b.kind === "module" && expanded.has(b.path));
-    for (const [box, again] of Map.groupBy(open ?? [], ({ path }) => path).values()) {
+    const open = this.tree.value?.boxes.filter((b) => b.kind === "module" && expanded.has(b.opens));
+    for (const [box, again] of groupBy(open ?? [], ({ path }) => path).values()) {
       if (box && !again) for (const { key } of boxesAround(box)) unfolded.add(key);
     }
-    return (box: Item) => (box.kind === "module" ? expanded.has(box.path) : unfolded.has(box.key));
+    return (box: Item) => (box.kind === "module" ? expanded.has(box.opens) : unfolded.has(box.key));
   });
 
   /** The selected vertices, alone and with all that feeds them or is fed by them. */
@@ -54,29 +55,40 @@ export class GraphState {
   constructor(readonly store: Store) {}
 
   /** The item that the selection means: the one clicked, if a module has several calls. */
-  selectedItem(): Item | undefined {
+  private selectedItem(): Item | undefined {
     const [tree, selection] = [this.tree.value, this.selection.value];
     if (!tree || !selection) return undefined;
-    const calls = tree.boxes.filter((box) => box.kind === "module" && box.path === selection.name);
+    const calls = tree.boxes.filter((box) => isModule(box, selection.name));
     const leaves = selection.seeds.flatMap((seed) => tree.leaves[seed] ?? []);
     const isAnchor = ({ key }: Item) => key === this.anchor.value;
     return [...calls, ...leaves].find(isAnchor) ?? calls[0] ?? leaves.at(-1);
   }
 
-  /** What a click does: opens or closes a box, and selects what has a name. */
+  /** What a click does: opens or closes a box, or selects a vertex. */
   activate(item: Item): void {
     batch(() => {
-      this.camera.touched = true;
-      this.anchor.value = item.key;
-      this.unfold(boxesAround(item));
-      if (item.kind === "outside") this.focusKey.value = null;
+      this.pointAt(item);
+      if (item.kind === "vertex") this.select(item);
+      else if (item.kind === "outside") this.focusKey.value = null;
       else if (item.kind === "module") this.toggleModule(item);
-      else if (item.kind !== "vertex") this.toggleFold(item);
-      const name = item.kind === "module" ? item.path : this.idOf(item);
-      if (name === undefined) return;
-      this.followed = name;
-      this.store.selected.value = name;
+      else this.toggleFold(item);
     });
+  }
+
+  /** Folds have no name of their own, so they select the module that they are in, if any. */
+  select(item: Item): void {
+    this.followed = (item.kind === "vertex" ? this.idOf(item) : item.path) || null;
+    batch(() => {
+      this.pointAt(item);
+      this.store.selected.value = this.followed;
+    });
+  }
+
+  /** The item under the cursor, or else the selection. */
+  anchoredItem(): Item | undefined {
+    const [tree, key] = [this.tree.value, this.anchor.value];
+    const isAnchor = (item: Item) => item.key === key;
+    return tree?.boxes.find(isAnchor) ?? tree?.leaves.find(isAnchor) ?? this.selectedItem();
   }
 
   /** Brings a selection that was made elsewhere into view. */
@@ -94,9 +106,15 @@ export class GraphState {
     });
   }
 
-  private idOf({ kind, vertices }: Item): string | undefined {
+  private pointAt(item: Item): void {
+    this.camera.touched = true;
+    this.anchor.value = item.key;
+    this.unfold(boxesAround(item));
+  }
+
+  private idOf({ vertices }: Item): string | undefined {
     const flow = this.tree.peek()?.flow;
-    const row = kind === "vertex" ? flow?.vertices[vertices[0] ?? -1]?.row : null;
+    const row = flow?.vertices[vertices[0] ?? -1]?.row;
     return flow?.structure.nodes[row ?? -1]?.id;
   }
 
@@ -109,7 +127,7 @@ export class GraphState {
   private toggleModule(box: Item): void {
     const closing = box === this.focus.peek();
     if (closing) this.focusKey.value = null;
-    if (!closing || this.store.expanded.peek().has(box.path)) this.store.toggle(box.path);
+    if (!closing || this.store.expanded.peek().has(box.opens)) this.store.toggle(box.opens);
   }
 
   private toggleFold(fold: Item): void {
@@ -123,7 +141,7 @@ export class GraphState {
     ];
     const inside = [fold];
     for (const box of inside) {
-      if (box.kind === "module") expanded.delete(box.path);
+      if (box.kind === "module") expanded.delete(box.opens);
       else unfolded.delete(box.key);
       inside.push(...box.children.filter(({ kind }) => kind !== "vertex"));
     }

@@ -3,7 +3,7 @@
  * closing boxes can never make a cycle. Repeats fold, and long sequences split into ranges, so no
  * box holds more than a screenful or two.
  */
-import { lineage } from "../state/paths";
+import { isWithin, lineage } from "../state/paths";
 import type { Flow } from "./flow";
 import { findRepeats } from "./repeats";
 
@@ -21,6 +21,8 @@ export interface Item {
   title: string;
   /** The module that it is, or is in. */
   path: string;
+  /** A module that only wraps another shares its box. This is the innermost, which opens it. */
+  opens: string;
   /** All that it holds, in execution order. */
   vertices: number[];
   children: Item[];
@@ -45,7 +47,11 @@ const FEWEST_OPS = 9;
 export function newItem(
   facts: Pick<Item, "key" | "kind" | "title" | "path"> & Partial<Item>,
 ): Item {
-  return { vertices: [], children: [], members: [], parent: null, ...facts };
+  return { opens: facts.path, vertices: [], children: [], members: [], parent: null, ...facts };
+}
+
+export function isModule({ kind, path, opens }: Item, name: string | null): boolean {
+  return kind === "module" && name !== null && isWithin(name, path) && isWithin(opens, name);
 }
 
 /** The boxes around an item, innermost first. */
@@ -69,7 +75,10 @@ export function buildTree(flow: Flow): Tree {
     const pattern = units.map((unit) => signatures.get(headOf(unit)));
     const stem = box.title.replace(/\d+/g, "");
     sign(box, JSON.stringify([flow.structure.modules.get(box.path), stem, pattern]));
-    box.children = fold(flow, box, units, pattern);
+    const [only, ...others] = box.children;
+    const wraps = box !== root && only?.kind === "module" && !others.length;
+    if (wraps) box.opens = only.opens;
+    box.children = wraps ? only.children : fold(flow, box, units, pattern);
   }
   const boxes = [root];
   for (const box of boxes) {
@@ -149,13 +158,16 @@ function fold(flow: Flow, box: Item, units: Unit[], pattern: unknown[]): Item[] 
     const turns = Array.from({ length: count }, (_, turn) =>
       units.slice(start + turn * period, start + (turn + 1) * period).flat(),
     );
-    const names = turns.map((items) => items.find((item) => item.kind === "module")?.title);
+    const names = turns.map((items) => items.findLast((item) => item.kind === "module")?.title);
     const named = new Set(names).size === count;
     const members = turns.map((items, turn) => {
-      // A leaf that later turns use too, such as a recurrent weight, is drawn before the repeat.
+      // Drawn before the repeat: a leaf that later turns use too, and what starts the first turn.
       const end = headOf(items).vertices.at(-1) ?? 0;
-      const isShared = (item: Item) =>
-        isSource(flow, item) && (flow.vertices[item.vertices[0] ?? -1]?.targets.at(-1) ?? 0) > end;
+      const isShared = (item: Item) => {
+        const { role, targets = [] } = flow.vertices[item.vertices[0] ?? -1] ?? {};
+        const starts = !turn && role === "input" && items.length !== turns[1]?.length;
+        return isSource(flow, item) && (starts || (targets.at(-1) ?? 0) > end);
+      };
       result.push(items.filter(isShared));
       const title = (named && names[turn]) || `#${turn + 1}`;
       return { title, items: items.filter((item) => !isShared(item)) };
