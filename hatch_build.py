@@ -88,5 +88,5 @@ def _run(folder: Path, program: str, *arguments: str) -> None:
     if subprocess.run([found, *arguments], cwd=folder, env={**defaults, **os.environ}).returncode:
         raise RuntimeError(
             f"`{program} {arguments[0]}` failed while building scalewidget's JavaScript (see "
-            "above). A source install must be able to reach the npm registry; a wheel need not."
+            "above). If a download failed: a source install must reach the npm registry."
         )

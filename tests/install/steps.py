@@ -14,8 +14,9 @@ ROOT = Path(__file__).parents[2]
 
 EXAMPLE = """
 import shutil, scalewidget, transformers
-config = transformers.GPT2Config(vocab_size=384, n_embd=16, n_layer=2, n_head=2)
-w = scalewidget.ScaleWidget(transformers.GPT2LMHeadModel(config), transformers.ByT5Tokenizer())
+config = transformers.LlamaConfig(vocab_size=384, hidden_size=64, num_hidden_layers=1)
+model = transformers.LlamaForCausalLM(config)
+w = scalewidget.ScaleWidget(model, transformers.ByT5Tokenizer())
 w
 """
 
