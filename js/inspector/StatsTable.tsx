@@ -1,6 +1,6 @@
 /** All the statistics of one tensor, forward and backward. */
 import { heldScale, shareBelow } from "../state/flags";
-import { masksOf } from "../state/masks";
+import { isHarmless } from "../state/masks";
 import { METRIC_LABELS } from "../state/metrics";
 import { DIRECTIONS } from "../state/protocol";
 import type { Stats } from "../state/stats";
@@ -41,7 +41,7 @@ export function StatsTable({ store, trace, node }: TableProps) {
   const columns = DIRECTIONS.map((direction) => ({
     direction,
     stats: trace[direction][node.index],
-    mask: direction === "fwd" && masksOf(trace).has(node.index),
+    mask: isHarmless(trace, node.index, direction),
     scale: heldScale(trace, direction),
   }));
   const shares = [

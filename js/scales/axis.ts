@@ -1,6 +1,6 @@
 /** The log₂ axis: its default range, zooming and ticks. Ranges are in binary exponents. */
 import type { NumberFormat } from "../state/formats";
-import { masksOf } from "../state/masks";
+import { isHarmless } from "../state/masks";
 import { DIRECTIONS, type Metric } from "../state/protocol";
 import type { Trace } from "../state/trace";
 
@@ -22,7 +22,7 @@ function extentOf(trace: Trace, metric: Metric): Range | null {
   const minimums: number[] = [];
   for (const direction of DIRECTIONS) {
     trace[direction].forEach((stats, index) => {
-      if (!stats || (direction === "fwd" && masksOf(trace).has(index))) return;
+      if (!stats || isHarmless(trace, index, direction)) return;
       if (stats[metric] > 0)
         [low, high] = [Math.min(low, stats[metric]), Math.max(high, stats[metric])];
       if (metric === "numel" || !(stats.abs_max > 0)) return;

@@ -1,5 +1,5 @@
 /** What one bar says: a value, the spread around it, and whatever has no place on the axis. */
-import { masksOf } from "../state/masks";
+import { isHarmless } from "../state/masks";
 import type { Direction, Metric } from "../state/protocol";
 import { statsOf, type TensorNode, type Trace } from "../state/trace";
 import { type Item, outputOf } from "../state/tree";
@@ -43,7 +43,7 @@ export function read(item: Item, direction: Direction, view: Viewpoint): Reading
   const { trace, metric, pinned } = view;
   const node = subjectOf(item, trace);
   const stats = node && trace[direction][node.index];
-  const mask = !!node && direction === "fwd" && masksOf(trace).has(node.index);
+  const mask = !!node && isHarmless(trace, node.index, direction);
   const spanned = node ? view.spanned.flatMap((t) => statsOf(t, node.id, direction) ?? []) : [];
   const value = stats?.[metric] ?? Number.NaN;
   const faults = stats?.nans ? "NaN" : stats?.infs && !mask ? "inf" : null;
@@ -64,7 +64,7 @@ export function read(item: Item, direction: Direction, view: Viewpoint): Reading
   };
 }
 
-export function whyNone(node: TensorNode, direction: Direction, trace: Trace): string {
+function whyNone(node: TensorNode, direction: Direction, trace: Trace): string {
   if (direction === "fwd") return "not measured";
   if (!trace.structure.roots.length) return "";
   if (node.requiresGrad && trace.notes.has(node.index)) return "not measured";
@@ -76,11 +76,9 @@ export function valueText({ value, fault }: Reading): string {
 }
 
 function spanInside(nodes: TensorNode[], direction: Direction, view: Viewpoint): Span | null {
-  const masks = direction === "fwd" ? masksOf(view.trace) : null;
-  const stats = view.trace[direction];
-  return spanOf(
-    nodes.map(({ index }) => (masks?.has(index) ? 0 : (stats[index]?.[view.metric] ?? 0))),
-  );
+  const { trace, metric } = view;
+  const telling = nodes.filter(({ index }) => !isHarmless(trace, index, direction));
+  return spanOf(telling.map(({ index }) => trace[direction][index]?.[metric] ?? 0));
 }
 
 function spanOf(values: readonly number[]): Span | null {

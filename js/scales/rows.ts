@@ -1,5 +1,5 @@
 /** The rows on screen: the open part of the tree, or a flat list when searching or sorting. */
-import { masksOf } from "../state/masks";
+import { isHarmless } from "../state/masks";
 import { lineage } from "../state/paths";
 import type { Direction, Metric } from "../state/protocol";
 import type { Structure, TensorNode, Trace } from "../state/trace";
@@ -74,7 +74,7 @@ export function sorted(
   const sign = order.endsWith("largest") ? -1 : 1;
   const rank = ({ index }: TensorNode): number => {
     const stats = trace[direction][index];
-    if (!stats || (direction === "fwd" && masksOf(trace).has(index))) return Infinity;
+    if (!stats || isHarmless(trace, index, direction)) return Infinity;
     const value = stats.nans || stats.infs ? Number.MAX_VALUE : stats[metric];
     return Number.isNaN(value) ? Infinity : sign * value;
   };

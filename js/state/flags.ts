@@ -1,6 +1,6 @@
 /** Plain facts about a tensor that deserve a mark. Judging their cause is diagnosis's job. */
 import type { NumberFormat } from "./formats";
-import { masksOf } from "./masks";
+import { isHarmless, masksOf } from "./masks";
 import { DIRECTIONS, type Direction } from "./protocol";
 import type { Stats } from "./stats";
 import type { TensorNode, Trace } from "./trace";
@@ -14,6 +14,7 @@ export const FLAGS = {
   cut: { text: "no grad", tone: "warning", means: "trainable, but no gradient arrived" },
   stuck: { text: "zero grad", tone: "warning", means: "a weight whose gradient is all zero" },
   mask: { text: "mask", tone: "plain", means: "holds -inf or a huge negative value on purpose" },
+  unused: { text: "unused inf", tone: "plain", means: "infinities that reach no other tensor" },
   frozen: { text: "frozen", tone: "plain", means: "requires_grad is False" },
 } as const;
 
@@ -40,8 +41,8 @@ export function flagsOf(node: TensorNode, trace: Trace, format: NumberFormat): F
   for (const direction of DIRECTIONS) {
     const stats = trace[direction][node.index];
     if (!stats) continue;
-    if (direction === "fwd" && masksOf(trace).has(node.index)) {
-      flags.add("mask");
+    if (isHarmless(trace, node.index, direction)) {
+      flags.add(masksOf(trace).has(node.index) ? "mask" : "unused");
       continue;
     }
     const scale = heldScale(trace, direction);
@@ -74,7 +75,7 @@ export function countFlags(
     if (node.kind === "parameter") weights++;
     for (const flag of flagsOf(node, trace, format)) counts.set(flag, (counts.get(flag) ?? 0) + 1);
   }
-  if (nodes.length > 1) counts.delete("mask");
+  if (nodes.length > 1) for (const flag of ["mask", "unused"] as const) counts.delete(flag);
   if (counts.get("frozen") !== weights) counts.delete("frozen");
   return [...counts].filter(([, count]) => count);
 }

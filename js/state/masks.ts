@@ -3,6 +3,7 @@
  * added to. Such tensors are neither faults nor evidence of the model's scale.
  */
 import { FORMATS } from "./formats";
+import type { Direction } from "./protocol";
 import type { TensorNode, Trace } from "./trace";
 
 /** Ops that write a value the programmer chose. */
@@ -37,4 +38,35 @@ function isMask(node: TensorNode, trace: Trace, masks: ReadonlySet<number>): boo
   const lowest = -(FORMATS.get(node.dtype)?.max ?? Number.POSITIVE_INFINITY);
   const extreme = stats.zeros > 0 || stats.min <= lowest;
   return !node.requiresGrad && bare && extreme;
+}
+
+const absorbed = new WeakMap<Trace, ReadonlySet<number>>();
+
+/**
+ * The nodes whose infinities are harmless: made from constants alone, and passed on to nothing
+ * else. T5 takes the log of a distance of 0, then discards it.
+ */
+function absorbedOf(trace: Trace): ReadonlySet<number> {
+  const known = absorbed.get(trace);
+  if (known) return known;
+  const { nodes, outputs } = trace.structure;
+  const constant = new Set<number>();
+  for (const { index, kind, op, producers } of nodes) {
+    const given = kind === "parameter" || op === "input";
+    if (!given && producers.every((producer) => constant.has(producer))) constant.add(index);
+  }
+  const found = new Set<number>();
+  const clean = (i: number): boolean => found.has(i) || !(trace.fwd[i]?.infs || trace.fwd[i]?.nans);
+  for (const index of [...constant].reverse()) {
+    const stats = trace.fwd[index];
+    if (!stats?.infs || stats.nans || outputs.get("") === index) continue;
+    if (nodes[index]?.consumers.every(clean)) found.add(index);
+  }
+  absorbed.set(trace, found);
+  return found;
+}
+
+/** Whether a tensor's infinities, if it has any, are there by design. */
+export function isHarmless(trace: Trace, index: number, direction: Direction): boolean {
+  return direction === "fwd" && (masksOf(trace).has(index) || absorbedOf(trace).has(index));
 }

@@ -3,8 +3,9 @@
  *
  * A module that its parent leaves and enters again gets a branch for each visit, so that order is
  * kept. Where that would make a long list (an unrolled loop), its visits share one branch, and
- * repeats of one op share a fold. Children are worked out when a branch is first opened.
+ * repeats of one line's op share a fold. Children are worked out when a branch is first opened.
  */
+import { groupBy } from "./groupBy";
 import type { Structure, TensorNode } from "./trace";
 
 /** A list longer than this has its repeats gathered. */
@@ -90,8 +91,8 @@ function visitsIn({ nodes, path }: Branch): Item[] {
 }
 
 function arrange(items: Item[], path: string, structure: Structure): Item[] {
-  const groups = Map.groupBy(items, (item) =>
-    item.type === "tensor" ? `${path}:${item.node.op}` : item.path,
+  const groups = groupBy(items, (item) =>
+    item.type === "tensor" ? `${path}:${item.node.op}:${item.node.source?.line}` : item.path,
   );
   const placed = new Map<Item, Item[]>();
   for (const [key, group] of groups) {

@@ -57,7 +57,10 @@ async function load(model: Model, closed: () => boolean, late: () => void): Prom
 
 const widget: AnyWidget = () => {
   let ready: Promise<[typeof App, Store]>;
-  const late = Promise.withResolvers<void>();
+  let onLate: () => void;
+  const late = new Promise<void>((resolve) => {
+    onLate = resolve;
+  });
   return {
     initialize(props) {
       const model = props.model as Model;
@@ -71,7 +74,7 @@ const widget: AnyWidget = () => {
         model.on(`change:${channel}`, () => deliver(channel, model.get(channel)));
       }
       let closed = false;
-      ready = load(model, () => closed, late.resolve).then((app) => {
+      ready = load(model, () => closed, onLate).then((app) => {
         const store = new app.Store();
         deliver = app.connect(model, store);
         for (const update of held.splice(0)) deliver(...update);
@@ -84,7 +87,7 @@ const widget: AnyWidget = () => {
     },
     async render({ el }) {
       const waiting = el.appendChild(document.createElement("div"));
-      late.promise.then(() => waiting.append(MISSING));
+      late.then(() => waiting.append(MISSING));
       const [app, store] = await ready;
       waiting.remove();
       return app.mount(el, store);

@@ -37,6 +37,11 @@ class Assets(anywidget.AnyWidget):
     _esm = "export default {};"
     files = traitlets.Dict().tag(sync=True)
 
+    def __init__(self) -> None:
+        super().__init__(files=packed_files())
+        #: ipywidgets cannot serialise a closed widget, and one failure restores no widget at all.
+        self.reference = f"IPY_MODEL_{self.model_id}"
+
 
 _shared: Assets | None = None
 
@@ -45,5 +50,5 @@ def shared_assets() -> Assets:
     """The kernel's asset widget, made anew if it has been closed."""
     global _shared
     if _shared is None or _shared.comm is None:
-        _shared = Assets(files=packed_files())
+        _shared = Assets()
     return _shared

@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import Any
 
 import anywidget
-import ipywidgets
 import traitlets
 
 from ..data.run_data import RunData
@@ -43,7 +42,7 @@ def _update_trait() -> traitlets.Dict:
 class Dashboard(anywidget.AnyWidget):
     _snapshot = _update_trait()
     _increment = _update_trait()
-    _assets = traitlets.Instance(Assets).tag(sync=True, **ipywidgets.widget_serialization)
+    _assets = traitlets.Instance(Assets).tag(sync=True, to_json=lambda assets, _: assets.reference)
 
     #: A tensor's id or a module's path.
     selected = traitlets.Unicode(None, allow_none=True).tag(sync=True)

@@ -286,3 +286,8 @@ def _without_errors(outputs):
     for output in outputs:
         assert output["output_type"] != "error", "\n".join(output["traceback"])
     return outputs
+
+
+def row(widget, name):
+    """The Scales view's row for a tensor's id or a module's path."""
+    return widget.locator(f"[role=row][data-name={json.dumps(name)}]")
