@@ -14,11 +14,26 @@ def test_public_names():
     """Whatever is added here has to keep working for ever."""
     assert sorted(scalewidget.__all__) == [
         "Finding",
+        "Observer",
         "Run",
         "ScaleWidget",
+        "TensorboardWriter",
         "Trace",
         "Tracker",
+        "example_batch",
+        "gradient_norm_fn",
+        "gradients_fn",
+        "graph_to_dataframe",
+        "make_autograd_graph",
+        "plot",
+        "prune_non_float_tensors",
+        "prune_same_scale_tensors",
+        "prune_selected_nodes",
         "sample_text",
+        "track_scales",
+        "visualiser",
+        "weight_norm_fn",
+        "weights_fn",
     ]
     assert dir(scalewidget) == sorted(scalewidget.__all__)
 
