@@ -4,6 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 MODULES := node_modules/.installed
+XLNSTORCH := .venv/xlnstorch-1.0.0
 # The server refuses to start as root (in a container, say) unless told to.
 LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
 BENCHMARKS ?= $(shell grep -l '^if __name__' benchmarks/*.py)
@@ -30,7 +31,7 @@ lint: programs $(ENV) $(MODULES)
 test-js: programs $(ENV) $(MODULES)
 	npm run --silent test
 
-test-python: programs $(ENV) bundle
+test-python: programs $(ENV) $(XLNSTORCH) bundle
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # Install the last commit into clean environments, and draw the dashboard there. Takes minutes.
@@ -58,6 +59,11 @@ $(BIN)/python:
 $(ENV): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[dev]'
 	@touch $@
+
+# Only unpacked: it runs as pure Python, and its C++ extension takes minutes to build.
+$(XLNSTORCH): | $(ENV)
+	$(BIN)/python -m pip download --quiet --no-deps --no-build-isolation -d .venv xlnstorch==1.0.0
+	tar -xzf $@.tar.gz -C .venv
 
 $(MODULES): package.json package-lock.json
 	npm install --no-save --no-audit --no-fund
