@@ -124,7 +124,8 @@ function Wire({
   const shape = wireText(flow, trace, strand.wire);
   const arrives = strand.to && !picture.open.has(strand.to);
   const blocked =
-    strand.wire.kind !== "stopped" && strand.edges.every(([, to]) => flow.vertices[to]?.stop);
+    strand.wire.kind !== "stopped" &&
+    strand.edges.every(([, to]) => flow.vertices[to]?.stop === "detached");
   const head = blocked ? "m-5 -6h2.5v12h-2.5Z" : "l-6 -3v6Z";
   return (
     <g data-kind={strand.wire.kind} transform={`translate(${origin.x} ${origin.y})`}>

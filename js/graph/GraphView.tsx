@@ -14,7 +14,7 @@ import { Drawing } from "./Drawing";
 import { downloadPicture } from "./download";
 import { Legend } from "./Legend";
 import { measurer } from "./labels";
-import { marksOf, searchVertices } from "./marks";
+import { marksOf, searchFlow } from "./marks";
 import type { Picture } from "./place";
 import type { Gauge } from "./readings";
 import { type GraphState, stateOf } from "./state";
@@ -63,7 +63,7 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
   );
   const isCurrent = flow === state.tree.value?.flow;
   const selection = isCurrent ? state.selection.value : null;
-  const found = useMemo(() => (flow ? searchVertices(flow, search) : null), [flow, search]);
+  const found = useMemo(() => (flow ? searchFlow(flow, search) : null), [flow, search]);
   const marks = useMemo(
     () => picture && marksOf(picture, selection, found),
     [picture, selection, found],
@@ -79,7 +79,7 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
 
   return (
     <div class="sw-graph" ref={view}>
-      <Toolbar state={state} direction={direction} found={isCurrent ? found : null} />
+      <Toolbar state={state} direction={direction} found={found} />
       {notice && (
         <div class="sw-graph-notice" role="status">
           {notice}
@@ -146,5 +146,5 @@ function noticeOf({ structure, bwd }: Trace, picture: Picture | null): string | 
     return "This step's autograd graph was not recorded, so these are its forward ops.";
   return structure.nodes.some(({ kind, requiresGrad }) => kind === "activation" && requiresGrad)
     ? "No backward pass ran in this step, so these are its forward ops, with no gradients."
-    : "No op here requires a gradient (no_grad, or all is frozen), so there is no autograd graph.";
+    : "This pass built no autograd graph (backward=False, no_grad, or all is frozen), so these are its forward ops.";
 }

@@ -1,6 +1,7 @@
 /** The breadcrumb, and the choices of what the graph shows. */
 import type { Signal } from "@preact/signals";
 import type { Direction } from "../state/protocol";
+import type { TensorNode } from "../state/trace";
 import { formatInteger } from "../ui/format";
 import { Select } from "../ui/Select";
 import type { GraphState } from "./state";
@@ -11,8 +12,8 @@ const COLOURS = { bwd: "Gradients", fwd: "Forward values" };
 interface ToolbarProps {
   state: GraphState;
   direction: Direction;
-  /** The vertices that the search finds. */
-  found: readonly number[] | null;
+  /** The tensors that the search finds. */
+  found: readonly TensorNode[] | null;
 }
 
 export function Toolbar({ state, direction, found }: ToolbarProps) {
@@ -78,10 +79,8 @@ function Breadcrumb({ state }: { state: GraphState }) {
   );
 }
 
-function NextMatch({ state, found }: { state: GraphState; found: readonly number[] }) {
-  const flow = state.tree.value?.flow;
-  const idOf = (v: number) => flow?.structure.nodes[flow.vertices[v]?.row ?? -1]?.id ?? [];
-  const ids = [...new Set(found.flatMap(idOf))];
+function NextMatch({ state, found }: { state: GraphState; found: readonly TensorNode[] }) {
+  const ids = found.map(({ id }) => id);
   const at = ids.indexOf(state.store.selected.value ?? "");
   const next = ids[(at + 1) % ids.length];
   const count = `${at < 0 ? "" : `${at + 1} of `}${formatInteger(ids.length)}`;

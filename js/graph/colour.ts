@@ -1,4 +1,5 @@
 /** Magnitudes to colours: a log scale, orange for gradients and blue for forward values. */
+import { isHarmless } from "../state/masks";
 import type { Direction, Metric } from "../state/protocol";
 import type { Trace } from "../state/trace";
 
@@ -23,7 +24,7 @@ const RAMPS = {
   },
 };
 const FEWEST_DECADES = 3;
-/** The share of tensors left off the pale end: rounding noise would flatten all the rest. */
+/** The share of tensors left off each end: rounding noise would flatten all the rest. */
 const OUTLIERS = 0.03;
 
 /** A scale that covers all these traces, so that a drift between them shows as a change. */
@@ -35,7 +36,9 @@ export function colourScale(
 ): ColourScale {
   let [low, high] = [Infinity, -Infinity];
   for (const trace of traces) {
-    const logs = Float64Array.from(trace[direction], (stats) => Math.log10(stats?.[metric] ?? 0))
+    const logs = Float64Array.from(trace[direction], (stats, row) =>
+      isHarmless(trace, row, direction) ? Number.NaN : Math.log10(stats?.[metric] ?? 0),
+    )
       .filter(Number.isFinite)
       .sort();
     const cut = Math.floor(logs.length * OUTLIERS);

@@ -28,6 +28,11 @@ export class Example {
     return row;
   }
 
+  /** One more `grad_fn` for the op that made `row`. */
+  extend(row: number, label: string): void {
+    this.node(label, "function", row, [row]);
+  }
+
   finish(root: number): Structure {
     this.node("output", "output", root, [root]);
     const paths = new Set(this.frame.nodes.map(([, module]) => module));

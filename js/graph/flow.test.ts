@@ -59,3 +59,19 @@ test("reach follows one side only", () => {
   expect(titles("sources")).toEqual(["weight", "embedding", "weight", "linear"]);
   expect(titles("targets")).toEqual(["weight", "linear", "gelu", "add", "linear", "output"]);
 });
+
+test("an op's several nodes merge into one card, and only the last has its values", () => {
+  const e = new Example();
+  const loss = e.op("", "softmax", e.parameter("w"));
+  e.extend(loss, "NllBackward0");
+  const structure = e.finish(loss);
+  const ops = (all: boolean) =>
+    buildFlow(structure, all)
+      .vertices.filter(({ role }) => role === "op")
+      .map(({ title, inner, nodes }) => [title, inner, nodes]);
+  expect(ops(false)).toEqual([["softmax", false, [1, 2]]]);
+  expect(ops(true)).toEqual([
+    ["SoftmaxBackward0", true, [1]],
+    ["NllBackward0", false, [2]],
+  ]);
+});

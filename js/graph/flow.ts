@@ -71,13 +71,19 @@ function addTracedTensors(structure: Structure, drafts: Draft[], bookkeeping: bo
     }
     last.set(tensor.index, draft);
   }
+  for (const { vertex, sources } of drafts) {
+    const tensor = vertex.role === "output" && !sources.length && last.get(vertex.row ?? -1);
+    if (tensor) sources.push(tensor);
+  }
   return last;
 }
 
 /** What comes only from constants and buffers, such as a mask, counts as bookkeeping. */
 function outsideDraft(structure: Structure, tensor: TensorNode, sources: Draft[], all: boolean) {
   const role = tensor.kind === "activation" ? "op" : tensor.kind;
-  const cuts = tensor.producers.some((row) => structure.nodes[row]?.requiresGrad);
+  const cuts =
+    structure.graphNodes.length > 0 &&
+    tensor.producers.some((row) => structure.nodes[row]?.requiresGrad);
   const reason = role === "parameter" ? "frozen" : cuts ? "detached" : "no grad";
   const stop = tensor.requiresGrad ? null : reason;
   const isOrigin = tensor.op === "parameter" || tensor.op === "input";

@@ -1,5 +1,6 @@
 /** What the selection and the search mean for each card, frame and strand of a picture. */
-import { matcher } from "../training/focus";
+import { matching } from "../scales/rows";
+import type { TensorNode } from "../state/trace";
 import type { Flow } from "./flow";
 import type { Picture } from "./place";
 import type { Strand } from "./scene";
@@ -21,24 +22,21 @@ export interface Marks {
   matches(item: Item): boolean;
 }
 
-/** The vertices whose tensor id, title or module class holds every word of the search. */
-export function searchVertices({ vertices, structure }: Flow, search: string): number[] | null {
-  const matches = matcher(search);
-  if (!matches) return null;
-  return vertices.flatMap(({ row, title, module, role }, index) => {
-    const text = [structure.nodes[row ?? -1]?.id, title, structure.modules.get(module)].join(" ");
-    return role !== "output" && matches(text) ? index : [];
-  });
+/** The tensors that the search finds, as in the Scales view, if they have a place in the flow. */
+export function searchFlow({ structure, byRow }: Flow, search: string): TensorNode[] | null {
+  const drawn = structure.nodes.filter(({ index }) => byRow.has(index));
+  return search.trim() ? matching(drawn, structure, search.trim()) : null;
 }
 
 export function marksOf(
   { rects, plan }: Picture,
   selection: Selection | null,
-  found: readonly number[] | null,
+  found: readonly TensorNode[] | null,
 ): Marks {
   const cardsOf = (vertices: readonly number[]) => vertices.map((v) => plan.scene.cards.get(v));
-  const matching = new Set(cardsOf(found ?? []));
-  const matches = (item: Item) => matching.has(item);
+  const { byRow } = plan.scene.tree.flow;
+  const hits = new Set(cardsOf(found?.flatMap(({ index }) => byRow.get(index) ?? []) ?? []));
+  const matches = (item: Item) => hits.has(item);
   if (!selection) return { item: () => undefined, strand: () => undefined, matches };
 
   const { name, seeds, before, after } = selection;

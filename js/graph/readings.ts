@@ -1,4 +1,5 @@
 /** The number that a card shows, for one step, direction and metric. */
+import { isHarmless } from "../state/masks";
 import type { Direction, Metric, Shape } from "../state/protocol";
 import type { Trace } from "../state/trace";
 import { formatNumber } from "../ui/format";
@@ -21,7 +22,16 @@ export interface Gauge {
 
 const without = (status: Reading["status"], text: string) => ({ status, value: Number.NaN, text });
 
-export function readVertex({ flow, trace, direction, metric }: Gauge, index: number): Reading {
+function faultAt({ flow, trace, direction }: Gauge, index: number): string | null {
+  const vertex = flow.vertices[index];
+  const row = vertex?.inner ? -1 : (vertex?.row ?? -1);
+  const stats = trace[direction][row];
+  if (stats?.nans) return "NaN";
+  return stats?.infs && !isHarmless(trace, row, direction) ? "inf" : null;
+}
+
+function readVertex(gauge: Gauge, index: number): Reading {
+  const { flow, trace, direction, metric } = gauge;
   const vertex = flow.vertices[index];
   if (vertex?.inner) return without("none", "inner");
   const stats = trace[direction][vertex?.row ?? -1];
@@ -29,22 +39,17 @@ export function readVertex({ flow, trace, direction, metric }: Gauge, index: num
     if (direction === "fwd" || vertex?.row === null) return without("none", "no value");
     return without("none", vertex?.stop ?? "no grad");
   }
-  if (stats.nans) return without("fault", "NaN");
-  // Masks hold infinities on purpose, and no gradient passes through them.
-  if (stats.infs && (direction === "bwd" || !vertex?.stop)) return without("fault", "inf");
+  const fault = faultAt(gauge, index);
+  if (fault) return without("fault", fault);
   const value = stats[metric];
-  if (Number.isNaN(value)) return without("none", "undefined");
+  if (Number.isNaN(value)) return without("none", "no value");
   return { status: value ? "value" : "zero", value, text: formatNumber(value, 2) };
 }
 
 /** A stretch of vertices reads as its result, unless something in it is not finite. */
 function readStretch(gauge: Gauge, vertices: readonly number[], result?: number): Reading {
-  const { flow, trace, direction } = gauge;
-  const fault = vertices.find((index) => {
-    if (flow.vertices[index]?.inner) return false;
-    const stats = trace[direction][flow.vertices[index]?.row ?? -1];
-    return stats && (stats.nans || (direction === "bwd" && stats.infs));
-  });
+  const { flow } = gauge;
+  const fault = vertices.find((index) => faultAt(gauge, index));
   const reading = readVertex(gauge, fault ?? result ?? vertices.at(-1) ?? -1);
   if (reading.text !== "no grad") return reading;
   const stops = new Set(vertices.map((index) => flow.vertices[index]?.stop));

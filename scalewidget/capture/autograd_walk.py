@@ -62,6 +62,9 @@ def walk(
     leaf_names = {id(tensor): name for name, tensor in reversed(list((names or {}).items()))}
     named: dict[int, str] = {}
     for name, tensor in (names or {}).items():
+        if not isinstance(name, str) or not isinstance(tensor, Tensor):
+            found = f"{type(name).__name__} to {type(tensor).__name__}"
+            raise TypeError(f"params must map names to tensors, but params[{name!r}] maps {found}.")
         if tensor.grad_fn in index:
             named.setdefault(index[tensor.grad_fn], name)
     leaves = [leaf_of(node) for node in functions]

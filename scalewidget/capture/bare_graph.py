@@ -21,10 +21,18 @@ NO_VALUES = "Autograd does not keep this value. Name the tensor in params= to se
 
 
 def trace_of_tensor(root: Tensor, params: Mapping[str, Tensor]) -> Trace:
-    """Runs backward, if the graph still allows it, without freeing it or touching any `.grad`."""
+    """Runs backward, if the graph still allows it, without freeing it or touching leaves' `.grad`."""
     graph, named, functions = walk([root], params)
     meter = Meter()
-    gradients, notices = _gradients(root, functions, meter)
+    # Any backward pass adds to the `.grad` of a tensor that retains it.
+    retained = [(t, t.grad) for t in (root, *params.values()) if t.retains_grad]
+    for tensor, _ in retained:
+        tensor.grad = None
+    try:
+        gradients, notices = _gradients(root, functions, meter)
+    finally:
+        for tensor, grad in retained:
+            tensor.grad = grad
     values = {i: params[name] for i, name in named.items()}
     values.update({i: t for i, f in enumerate(functions) if (t := leaf_of(f)) is not None})
     last = max(len(functions) - 1, 0)

@@ -41,9 +41,6 @@ def make_autograd_graph(
     """
     if params is not None and not isinstance(params, Mapping):
         raise TypeError("params must map names to tensors: try dict(model.named_parameters()).")
-    for name, tensor in (params or {}).items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"params[{name!r}] must be a tensor, not {type(tensor).__name__}.")
     walked = walk(_roots_in(vars), params, saved=show_saved)
     return to_digraph(
         walked.graph,
