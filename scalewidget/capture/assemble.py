@@ -109,7 +109,7 @@ def _relevant(recording: Recording) -> list[Row]:
     for row in reversed(rows):
         if row in needed:
             needed.update(row.producers)
-    passes = {row.call.within for row in needed if not row.name}
+    passes = {row.call.within for row in needed if row.kind == "activation"}
 
     def relevant(row: Row) -> bool:
         if row.call.within.explicit or row in needed:

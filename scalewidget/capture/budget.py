@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 
 #: The share of step time that tracking aims to stay inside.
 BUDGET = 0.02
@@ -14,8 +15,9 @@ _MEMORY = 50  # steps
 class Budget:
     def __init__(self, every: int | None) -> None:
         self._every = every
-        #: Our own seconds since the last step ended. Handlers add to it.
+        #: Our own seconds since the last step ended.
         self.spent = 0.0
+        self._since = time.perf_counter()
         self._step_time = _Average()
         self._step_cost = _Average()
         self._capture_cost = 0.0
@@ -41,6 +43,14 @@ class Budget:
     def _capture_extra(self) -> float:
         return max(self._capture_cost - self._step_cost.value, 0.0)
 
+    def start(self) -> None:
+        """The time from here to `stop` is ours."""
+        self._since = time.perf_counter()
+
+    def stop(self) -> None:
+        since, self._since = self._since, time.perf_counter()
+        self.spent += self._since - since
+
     def due(self, step: int) -> bool:
         if self._last_capture is None:
             return True
@@ -54,6 +64,7 @@ class Budget:
         On an `asynchronous` device our kernels run after our handlers have returned, so there a
         capture is also charged with all the time by which it outlasted a usual step.
         """
+        self.stop()
         cost, self.spent = self.spent, 0.0
         if captured and asynchronous and self._step_cost.value:
             cost = max(cost, elapsed - self._step_time.value)

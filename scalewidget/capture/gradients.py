@@ -53,6 +53,8 @@ class GradientHooks:
         #: Only a real backward pass counts, not a `torch.autograd.grad` on the way to the loss.
         self.open = False
         self.scale: Pending[float] | None = None
+        #: The rows that the latest backward pass gave a gradient.
+        self.reached: list[Row] = []
         self.life: Callable[[], Life | None] = lambda: None
 
     def add(self, row: Row, tensor: Tensor, node: Any) -> None:
@@ -123,6 +125,7 @@ class GradientHooks:
             with private.subclass_ops():
                 measurement = self._meter.stats(region.cut(gradient))
         row.bwd.append(Gradient(measurement, self.scale))
+        self.reached.append(row)
 
     def _measure(self, gradient: Tensor) -> Measurement:
         """Adds and views pass one gradient along unchanged: it is measured once."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import traceback
 from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -59,7 +59,9 @@ class Watcher:
 
 _watchers: tuple[Watcher, ...] = ()
 _hidden: tuple[Watcher, ...] = ()
-_installed = ExitStack()
+#: The original and our wrapper, by where they belong.
+_wrapped: dict[tuple[Any, str], tuple[Callable, Callable]] = {}
+_original_call: Callable
 _optimizer_hooks: list[RemovableHandle] = []
 _steps_seen = 0
 
@@ -94,7 +96,10 @@ def only(watcher: Watcher) -> Iterator[None]:
         unwatch(watcher)
 
 
+@private.never_compile
 def _active() -> tuple[Watcher, ...]:
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return ()
     return tuple(w for w in _watchers if w not in _hidden) if _hidden else _watchers
 
 
@@ -105,13 +110,19 @@ def _install() -> None:
     _wrap(torch.autograd, "backward", _wrap_backward)
     _wrap(scaler, "scale", _wrap_scale)
     _wrap(scaler, "step", _wrap_scaler_step)
+    private.module_call_changed()
     if not _optimizer_hooks:
         _optimizer_hooks.append(register_optimizer_step_pre_hook(private.eager(_before_step)))
         _optimizer_hooks.append(register_optimizer_step_post_hook(private.eager(_after_step)))
 
 
 def _uninstall() -> None:
-    _installed.close()
+    for (owner, name), (original, wrapper) in list(_wrapped.items()):
+        # If someone wrapped ours in turn, it stays in their chain and passes calls through.
+        if getattr(owner, name) is wrapper:
+            setattr(owner, name, original)
+            del _wrapped[owner, name]
+    private.module_call_changed()
     # A step iterates over the hooks, and would fail if one went. They do nothing meanwhile.
     stepping = Optimizer.profile_hook_step(lambda: None).__code__
     if not any(frame.f_code is stepping for frame, _ in traceback.walk_stack(None)):
@@ -120,44 +131,44 @@ def _uninstall() -> None:
 
 
 def _wrap(owner: Any, name: str, make: Callable[[Callable], Callable]) -> None:
+    if (owner, name) in _wrapped:
+        return
     original = getattr(owner, name)
-    wrapper = functools.wraps(original)(make(original))
-    private.never_compile(wrapper, recursive=False)
-
-    def restore() -> None:
-        # If someone wrapped ours in turn, it stays in their chain and passes calls through.
-        if getattr(owner, name) is wrapper:
-            setattr(owner, name, original)
-            private.module_call_changed()
-
-    _installed.callback(restore)
+    wrapper = private.never_compile(functools.wraps(original)(make(original)), recursive=False)
+    _wrapped[owner, name] = original, wrapper
     setattr(owner, name, wrapper)
-    private.module_call_changed()
 
 
 def _wrap_module_call(original: Callable) -> Callable:
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        key = id(private.uncompiled(module))
-        for watcher in _watchers:
-            if key in watcher.listening:
-                break
-        else:
-            return original(module, *args, **kwargs)
-        compiled = private.in_compiled_region()
-        calls, output = [], FAILED
-        try:
-            for watcher in _active():
-                if key in watcher.listening:
-                    calls.append((watcher, watcher.enter(module, args, kwargs, compiled)))
-            output = original(module, *args, **kwargs)
-            return output
-        finally:
-            for watcher, entered in reversed(calls):
-                if entered is not None:
-                    watcher.leave(entered, output)
+    global _original_call
+    _original_call = original
+    return _module_call
 
-    return call
+
+def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    # Dynamo traces this far under an overridden `__call__`. It would guard on a closure's
+    # variable, and recompile when we leave, so the original is a global.
+    if torch.compiler.is_dynamo_compiling():
+        return _original_call(module, *args, **kwargs)
+    key = id(private.uncompiled(module))
+    for watcher in _watchers:
+        if key in watcher.listening:
+            break
+    else:
+        return _original_call(module, *args, **kwargs)
+    compiled = private.in_compiled_region()
+    calls, output = [], FAILED
+    try:
+        for watcher in _active():
+            if key in watcher.listening:
+                calls.append((watcher, watcher.enter(module, args, kwargs, compiled)))
+        output = _original_call(module, *args, **kwargs)
+        return output
+    finally:
+        for watcher, entered in reversed(calls):
+            if entered is not None:
+                watcher.leave(entered, output)
 
 
 def _wrap_tensor_backward(original: Callable) -> Callable:
@@ -192,7 +203,7 @@ def _wrap_backward(original: Callable) -> Callable:
 
 def _wrap_scale(original: Callable) -> Callable:
     def scale(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
-        if scaler.is_enabled() and not torch.compiler.is_compiling():
+        if scaler.is_enabled() and not torch.compiler.is_dynamo_compiling():
             for watcher in _active():
                 watcher.scaling(scaler)
         return original(scaler, *args, **kwargs)

@@ -12,24 +12,13 @@ from torch import Tensor, nn
 
 from ..measure import Meter, Pending
 from ..measure import torch_private as private
+from .budget import Budget
 from .intercept import FAILED
 from .recorder import Recorder
 from .replay import HeldPass, Holder
 from .steps import Scaled, Step
 from .tree import ModelTree
 from .values import returned_loss, tensors_in
-
-#: How often a step's capture starts again because its passes were thrown away.
-MAX_RESTARTS = 8
-
-
-class Entered(NamedTuple):
-    """A module call under way."""
-
-    recorder: Recorder | None
-    frame: Any
-    held: HeldPass | None
-    outermost: bool
 
 
 class _Backward(NamedTuple):
@@ -42,15 +31,15 @@ class _Backward(NamedTuple):
 class Passes:
     """Everything up to the optimizer: it fills in a `Step`, and a recorder if there is one."""
 
-    def __init__(self, number: int, tree: ModelTree, meter: Meter) -> None:
-        self._tree, self._meter = tree, meter
+    def __init__(self, number: int, tree: ModelTree, meter: Meter, budget: Budget) -> None:
+        self._tree, self._meter, self._budget = tree, meter, budget
         self.step = Step(number, tree.layout)
         self.holder = Holder()
         self.recorder: Recorder | None = None
+        #: How often what the recorder had was thrown away.
         self.restarts = 0
         #: Backward passes that reached the model.
         self.backwards = 0
-        self.started: float | None = None
         #: The thread of the outermost module call under way.
         self.thread: int | None = None
         #: As the latest backward pass found them.
@@ -64,11 +53,11 @@ class Passes:
         self.thread = threading.get_ident()
         if not torch.is_grad_enabled():
             return None
-        self.started = self.started or time.perf_counter()
-        held = HeldPass(private.uncompiled(module), self.backwards)
+        self.step.started = self.step.started or time.perf_counter()
+        held = HeldPass(module, self.backwards)
         held.summed = kwargs.get("num_items_in_batch") is not None
         if self.recorder is not None:
-            self.holder.give_up("it is being captured")
+            self.holder.give_up("its passes were being recorded")
             sized = [t for t in tensors_in((args, kwargs)) if t.ndim and not t.is_nested]
             held.batch_size = len(sized[0]) if sized else 0
         self.holder.hold(held, args, kwargs, devices)
@@ -101,7 +90,9 @@ class Passes:
             return False
         gradients = [p.grad for p in backward.parameters]
         changed = _signature(gradients) != backward.before
-        if not changed and not self.holder.reached:
+        if not (changed or self.holder.reached or self.step.gradients):
+            if self.recorder is not None:
+                self.recorder.discard_backward()
             return False
         self.backwards += 1
         self.parameters, self._left_gradients = backward.parameters, changed
@@ -119,11 +110,15 @@ class Passes:
         done = self.holder.finished()
         self.step.returned_losses = [held.loss for held in done if held.loss is not None]
         self.step.sum_returned = any(held.summed for held in done)
+        if self.recorder is not None:  # the first call's batch in each micro-batch, added up
+            self.step.batch_size = sum({h.micro_batch: h.batch_size for h in done[::-1]}.values())
         return done
 
     def drop_recorder(self) -> None:
         if self.recorder is not None:
             self.recorder.close()
+            self._budget.spent += self.recorder.spent
+            self.step.recorded = True
             self.recorder = None
 
     def _discard(self) -> None:

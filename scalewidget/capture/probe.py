@@ -38,7 +38,7 @@ def probe(
     model = tree.root
     assert model is not None
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
-        model, notices = copy.deepcopy(model), [*notices, LAZY]
+        model, notices = _lazy_copy(model), [*notices, LAZY]
         tree = ModelTree(model, tree.shows)
         with torch.random.fork_rng(), torch.no_grad():
             _forward(model, *map_tensors((args, kwargs), _own_copy, lambda other: other))
@@ -59,6 +59,13 @@ def probe(
     records = trace_records(recorder.trace(0, "probe"))
     records.append(Vector(0, "weight_norm", tree.layout, norms.value))
     return records if value is None else [*records, Scalar(0, "loss", value.value)]
+
+
+def _lazy_copy(model: nn.Module) -> nn.Module:
+    """`deepcopy` refuses uninitialised buffers, so it is given their copies."""
+    lazy = filter(nn.parameter.is_lazy, model.buffers())
+    fresh = {id(b): nn.UninitializedBuffer(device=b.device, dtype=b.dtype) for b in lazy}  # type: ignore[call-arg]
+    return copy.deepcopy(model, fresh)
 
 
 def _own_copy(tensor: Tensor) -> Tensor:

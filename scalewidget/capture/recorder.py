@@ -7,11 +7,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..data.graph import Graph
 from ..data.trace import Origin, Trace
 from ..measure import Meter, Pending, is_measurable
 from ..measure import torch_private as private
@@ -33,6 +35,10 @@ MAX_STEP_TENSORS = 300_000
 COMPILED = (
     "Ops inside compiled code can't be seen, only what enters and leaves it. "
     "Track the uncompiled model to see them."
+)
+NO_PASS = (
+    "No forward pass could be followed in this step, so only the parameters are shown. "
+    "Ops inside torch.compile can't be seen."
 )
 FAST_PATH = (
     "Frozen attention layers in eval mode run as one fused op, as they do untracked. "
@@ -83,6 +89,7 @@ class Recorder(Watcher):
         self._lives: list[tuple[str, weakref.ref[Life]]] = []
         self._row_limit = MAX_TENSORS
         self._backward_depth = 0
+        self._before_backward: tuple[int, Graph | None] = (0, None)
         self._published = (0, 0)
         self.closed = False
 
@@ -177,7 +184,8 @@ class Recorder(Watcher):
             if self._backward_depth > 1:
                 self._recomputation.follow(autograd_walk.reachable(tensors))
                 return
-            self._hooks.open, self._hooks.scale = True, scale
+            self._hooks.open, self._hooks.scale, self._hooks.reached = True, scale, []
+            self._before_backward = len(self._recording.roots), self._recording.graph
             self._tape.hook_inputs(tensors)
             self._start_from(tensors)
 
@@ -201,6 +209,13 @@ class Recorder(Watcher):
         self._tape.forget_tensors()
         self._lives.clear()
 
+    def discard_backward(self) -> None:
+        """It was another model's, though it ran through ops that follow this one."""
+        for row in self._hooks.reached:
+            row.bwd.pop()
+        roots, self._recording.graph = self._before_backward
+        del self._recording.roots[roots:]
+
     def discard_micro_batches(self) -> None:
         """Their gradients were cleared before any optimizer saw them."""
         self._recording.discard_micro_batches()
@@ -220,7 +235,8 @@ class Recorder(Watcher):
         """The meter must have been resolved."""
         self._published = self._progress
         modules = {path: class_name(module) for path, module in self._tree.named_modules()}
-        return assemble(self._recording, step, origin, keep, modules)
+        trace = assemble(self._recording, step, origin, keep, modules)
+        return trace if self.saw_ops else replace(trace, notices=(*trace.notices, NO_PASS))
 
     @property
     def _notices(self) -> dict[str, None]:

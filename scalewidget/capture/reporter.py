@@ -9,13 +9,14 @@ import torch
 
 from ..data.records import Incident, Notice, Scalar
 from ..data.run_data import RunData
+from ..data.trace import LOSS_MODULE, Trace
 from ..measure import Meter
 from .steps import Step, all_finite
 from .user_scalars import UserScalars
 
 #: The loss that backward starts from is taken as scaled when it is this much larger than the
-#: loss that the model returned.
-_SCALED_RATIO = 16
+#: loss it was made from.
+_SCALED_RATIO = 64
 SCALED = (
     "Gradients are scaled: backward starts from a multiple of the loss, and no GradScaler was "
     "found. Pass scaler= (anything with get_scale()) to see them unscaled."
@@ -42,11 +43,19 @@ class Reporter:
         self.asynchronous = not step.ready
         self.flush()
 
-    def system(
-        self, step: int, batch_size: int, seconds: float, devices: set[torch.device]
-    ) -> None:
-        facts = {"batch_size": batch_size, "step_time": seconds, "memory": _memory(devices)}
-        self._data.add(*(Scalar(step, f"system/{k}", v) for k, v in facts.items() if v))
+    def system(self, step: Step, seconds: float, devices: set[torch.device]) -> None:
+        facts = {"batch_size": step.batch_size, "step_time": seconds, "memory": _memory(devices)}
+        self._data.add(*(Scalar(step.number, f"system/{k}", v) for k, v in facts.items() if v))
+
+    def check_scaling(self, trace: Trace) -> None:
+        """Looks for a loss that was multiplied by a large constant just before backward."""
+        for root in trace.roots if trace.loss_scale == 1 else ():
+            node, scaled = trace.nodes[root], trace.fwd[root]
+            losses = [i for i in node.producers if trace.nodes[i].requires_grad]
+            if node.module == LOSS_MODULE and node.op in ("mul", "mul_") and len(losses) == 1:
+                loss = trace.fwd[losses[0]]
+                if scaled and loss and scaled.abs_max >= _SCALED_RATIO * loss.abs_max > 0:
+                    self.notice("scaled", SCALED)
 
     def resolve(self) -> None:
         """The one wait for the device in a step."""
@@ -62,7 +71,7 @@ class Reporter:
             self._check_weights(step)
             if step.returned_losses and step.scale is None:
                 loss, started = abs(step.loss or 0), abs(step.backward_loss or 0)
-                if started > _SCALED_RATIO * loss * len(step.backward_losses) > 0:
+                if started >= _SCALED_RATIO * loss * len(step.backward_losses) > 0:
                     self.notice("scaled", SCALED)
 
     def _check_weights(self, step: Step) -> None:

@@ -63,7 +63,11 @@ class Step:
         self.skips: list[Pending[float]] = []
         #: The ids of the optimizers that have finished.
         self.optimizers: set[int] = set()
-        self.captured = False
+        #: Whether it has a trace, and whether it bore the cost of one, kept or not.
+        self.captured = self.recorded = False
+        #: The clock at its first training pass.
+        self.started = 0.0
+        self.batch_size = 0
 
     @property
     def ready(self) -> bool:

@@ -122,7 +122,7 @@ def _of_subclass(tensor: Tensor, any_dtype: bool) -> Elements | Unmeasured:
         return elements(shard, any_dtype=any_dtype)
     with torch_private.subclass_ops():
         parts = _jagged_parts(tensor) if tensor.is_nested else _decoded(tensor)
-    if parts is None:
+    if parts is None or any(part.is_meta for part in parts):
         return Unmeasured(f"{type(tensor).__name__} does not give up its values.")
     return Elements([part.detach() for part in parts])
 

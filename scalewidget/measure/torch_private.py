@@ -96,6 +96,10 @@ def local_shard(tensor: Tensor) -> Tensor | None:
     return None
 
 
+def is_fully_sharded(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
 def norms_in_float64(tensors: list[Tensor]) -> Tensor:
     """L2 norms in one kernel launch. The public `get_total_norm` gives only their total."""
     return torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float64))
@@ -123,12 +127,11 @@ def scan_modules(root: nn.Module) -> tuple[list[Any], list[object], bool]:
     shape: list[object] = []
     seen, compiled = {id(root), id(None)}, False
     for module in modules:
-        state = module.__dict__
-        compiled = compiled or state.get("_compiled_call_impl") is not None
-        if parameters := state["_parameters"]:
+        compiled = compiled or module._compiled_call_impl is not None
+        if parameters := module._parameters:
             shape += parameters.keys()
             slots += parameters.values()
-        if children := state["_modules"]:
+        if children := module._modules:
             for name, child in children.items():
                 shape += (name, key := id(child))
                 if key not in seen:
@@ -145,8 +148,8 @@ def own_buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
 
 # torch.compile.
 
-#: The method that runs a module with its hooks. Dynamo knows it by name and never traces it, so
-#: replacing it, unlike `__call__`, adds no guard and causes no recompilation.
+#: The method that runs a module with its hooks. Dynamo puts no guard on it, so replacing it,
+#: unlike `__call__`, causes no recompilation.
 MODULE_CALL = "_call_impl"
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -182,6 +185,11 @@ def never_compile(function: _F, recursive: bool = True) -> _F:
     return function
 
 
+# These run between Dynamo's own frames.
+never_compile(uncompiled)
+never_compile(in_compiled_region, recursive=False)
+
+
 def eager(function: _F) -> _F:
     """As `never_compile`, and Dynamo won't inline it either: it must really run each time."""
     vars(function)["_torchdynamo_disable"] = True
@@ -210,8 +218,8 @@ def place_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> None:
     size = torch._C._len_torch_function_stack()
     stack = [torch._C._pop_torch_function_stack() for _ in range(size)][::-1]
     stack = [other for other in stack if other is not mode]
-    if present:  # `with torch.device(…)` insists on the very bottom
-        stack.insert(bool(stack) and type(stack[0]).__name__ == "DeviceContext", mode)
+    if present:  # the mode of `set_default_device`, which has `old_device`, insists on the bottom
+        stack.insert(bool(stack) and hasattr(stack[0], "old_device"), mode)
     for other in stack:
         torch._C._push_on_torch_function_stack(other)
 
@@ -219,7 +227,7 @@ def place_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> None:
 # Autograd.
 
 #: The sequence number of the next autograd node, which ties each node to the op that made it.
-next_sequence: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_sequence: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def sequence_of(node: Any) -> int:
@@ -273,7 +281,7 @@ class Unseen(enum.Enum):
 
 
 @functools.cache
-def _saved_attributes(node_type: type) -> list[tuple[str, str]]:
+def _saved_attributes(node_type: Any) -> list[tuple[str, str]]:
     names = dir(node_type)
     raw = [(n.removeprefix("_raw_saved_"), n) for n in names if n.startswith("_raw_saved_")]
     rest = [(n.removeprefix("_saved_"), n) for n in names if n.startswith("_saved_")]
@@ -282,7 +290,7 @@ def _saved_attributes(node_type: type) -> list[tuple[str, str]]:
 
 def saved_by(node: Any) -> Iterator[tuple[str, Any]]:
     """What a node saved, without unpacking it: that would make a checkpoint recompute."""
-    for name, attribute in _saved_attributes(type(node)):
+    for name, attribute in _saved_attributes(node.__class__):
         try:
             value = getattr(node, attribute)
         except RuntimeError:
