@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from ..data.progress import progress
 from .batch import Batch
 from .huggingface import HuggingFaceRecipe
 from .plain import PlainRecipe
-from .progress import progress
 from .sources import open_texts
 from .tokens import Tokens
 from .wrappers import entry_point, huggingface_core

@@ -16,10 +16,10 @@ from torch.nn.functional import pad
 
 from ..batches.build import MAX_TOKENS
 from ..batches.huggingface import IGNORED
-from ..batches.progress import progress
 from ..batches.rows import padded_rows
 from ..batches.sources import TextSource, open_texts
 from ..batches.tokens import Tokens
+from ..data.progress import progress
 from ..options import whole_number
 
 DATASET, CONFIGURATION = "wikitext", "wikitext-103-v1"

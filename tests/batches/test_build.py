@@ -5,7 +5,8 @@ import datasets
 import pytest
 import torch
 
-from scalewidget.batches import progress, sample_text, text_batch
+from scalewidget.batches import sample_text, text_batch
+from scalewidget.data import progress
 
 from .models import VOCAB, Bigram, ids_of, tiny
 
