@@ -31,7 +31,7 @@ _MEASURE = """async (overlay, [action, seconds]) => {
     for (let i = 0; times.at(-1) - times[0] < seconds * 1000; i++) {
         const along = (i % 50) / 50;
         const at = {clientX: left + along * width, clientY: top + along * height, bubbles: true};
-        const zoom = {...at, ctrlKey: true, deltaY: i % 20 < 10 ? -30 : 25};
+        const zoom = {...at, ctrlKey: true, deltaY: i % 20 < 10 ? -30 : 29};
         if (action === "hovering") overlay.dispatchEvent(new PointerEvent("pointermove", at));
         if (action === "zooming") overlay.dispatchEvent(new WheelEvent("wheel", zoom));
         times.push(await new Promise(requestAnimationFrame));
@@ -80,6 +80,7 @@ def main():
             mean, longest = (Samples([how(r) for r in rounds]) for how in (np.mean, np.max))
             report.add(f"{action}: mean frame time", mean, "ms", at_most=TARGET_MS)
             report.add(f"{action}: longest frame in {SECONDS} s", longest, "ms")
+        assert widget.get_by_role("button", name="Reset").is_enabled(), "nothing was zoomed"
         updates = (int(sheet.get_attribute("data-step")) - first_step) / 10
         print(f"updates received: {updates / (time.monotonic() - start):.1f} a second")
     return report.exit_code

@@ -72,11 +72,18 @@ export function Chart({ state, spec }: Props) {
         </button>
       </figcaption>
       <div class="sw-chart-keys">
-        {spec.note && (
-          <span class="sw-chart-note" title={spec.note}>
-            <bdi>{spec.note}</bdi>
-          </span>
-        )}
+        <div class="sw-chart-notes">
+          {spec.note && (
+            <span class="sw-chart-note" title={spec.note}>
+              <bdi>{spec.note}</bdi>
+            </span>
+          )}
+          {flags.map((flag) => (
+            <span key={flag} class={`sw-chart-${FLAGS[flag].ink}`} data-flag={flag}>
+              {FLAGS[flag].glyph} {FLAGS[flag].label}
+            </span>
+          ))}
+        </div>
         {listed &&
           spec.lines.map((line) => (
             <span key={line.label} class="sw-chart-key" title={line.label}>
@@ -87,11 +94,6 @@ export function Chart({ state, spec }: Props) {
               <Value state={state} spec={spec} line={line} />
             </span>
           ))}
-        {flags.map((flag) => (
-          <span key={flag} class={`sw-chart-flag sw-chart-${FLAGS[flag].ink}`} data-flag={flag}>
-            {FLAGS[flag].glyph} {FLAGS[flag].label}
-          </span>
-        ))}
       </div>
       <div class="sw-chart-area" ref={area}>
         <div class="sw-chart-plot" ref={host} />

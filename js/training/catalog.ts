@@ -33,7 +33,7 @@ type Facts = Pick<ChartSpec, "title" | "log" | "unit"> & { color: number; sparse
 export const BUILT_IN: ReadonlyMap<string, Facts> = new Map<string, Facts>([
   ["loss", { title: "Loss", color: 0 }],
   ["grad_norm", { title: "Gradient norm", color: 1, log: true }],
-  ["grad_norm_unclipped", { title: "Gradient norm before clipping", color: 7, log: true }],
+  ["grad_norm_unclipped", { title: "Unclipped gradient norm", color: 7, log: true }],
   ["weight_norm", { title: "Weight norm", color: 0, log: true }],
   ["update_ratio", { title: "Update ratio", color: 2, log: true, sparse: true }],
   ["activation_rms", { title: "Activation RMS", color: 4, log: true, sparse: true }],

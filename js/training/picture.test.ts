@@ -42,7 +42,11 @@ test("zooming rescales to what is in sight", () => {
 });
 
 test("smoothing starts unbiased and steps over NaN", () => {
-  expect(smooth([4, NaN, 1], 0.5)).toEqual([4, NaN, 2]);
+  expect(smooth({ steps: [1, 2, 3], values: [4, NaN, 1] }, 0.5)).toEqual([4, NaN, 2]);
+});
+
+test("smoothing leaves points that are far apart alone", () => {
+  expect(smooth({ steps: [1, 500], values: [4, 1] }, 0.9)[1]).toBeCloseTo(1);
 });
 
 test("bytes and seconds get units", () => {

@@ -69,7 +69,7 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
       if (mark & MARK_INF) flags.inf.push(step);
       if (log && (lows[i] as number) <= 0) flags.zero.push(step);
     });
-    const smoothed = smoothing ? cut(smooth(series.values, smoothing)) : null;
+    const smoothed = smoothing ? cut(smooth(series, smoothing)) : null;
     const thinned = lows.some((low, i) => low < (values[i] as number));
     return { color, steps, values, smoothed, lows: thinned ? lows : null };
   });

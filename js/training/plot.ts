@@ -22,7 +22,10 @@ export interface Scene {
 /** Where the lines go in a chart of this size. */
 export function plotBox(width: number, height: number, ticks: readonly Tick[]): Box {
   const { top, right, bottom } = MARGIN;
-  const left = Math.max(MARGIN.left, ...ticks.map(({ label }) => label.length * 6 + 4));
+  const left = Math.max(
+    MARGIN.left,
+    ...ticks.map(({ label }) => Math.ceil(label.length * 6.6) + 4),
+  );
   return { left, top, width: width - left - right, height: height - top - bottom };
 }
 

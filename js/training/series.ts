@@ -67,13 +67,17 @@ export function within(steps: readonly number[], [from, to]: Range): Range {
   return [Math.max(start - 1, 0), Math.min(end + 1, steps.length)];
 }
 
-/** A debiased exponential moving average. NaN stays where it is, and is left out of the average. */
-export function smooth(values: readonly number[], weight: number): number[] {
+/**
+ * A debiased exponential moving average. `weight` applies for each step, not for each point, so
+ * that sparse and thinned stretches lag no more than the rest. NaN stays, and is left out.
+ */
+export function smooth({ steps, values }: Series, weight: number): number[] {
   let [sum, total] = [0, 0];
-  return values.map((value) => {
+  return values.map((value, i) => {
     if (Number.isNaN(value)) return value;
-    sum = sum * weight + value * (1 - weight);
-    total = total * weight + (1 - weight);
+    const kept = weight ** (i ? (steps[i] as number) - (steps[i - 1] as number) : 1);
+    sum = sum * kept + value * (1 - kept);
+    total = total * kept + (1 - kept);
     return sum / total;
   });
 }

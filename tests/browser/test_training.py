@@ -170,6 +170,19 @@ def test_five_thousand_tiny_steps_all_arrive_and_a_spike_survives(nb):
     expect(chart(widget, "loss").get_by_label("Log axis")).to_have_attribute("aria-pressed", "true")
 
 
+def test_a_spike_of_one_step_in_a_hundred_thousand_is_in_the_snapshot(nb):
+    nb.run("""
+from scalewidget.data.records import Scalar
+from tests.browser.samples import Sample
+steps = range(1, 100_001)
+Sample(*(Scalar(s, "loss", 9.0 if s == 20_001 else 1.0) for s in steps), view="training")
+""")
+    loss = chart(nb.widget(), "loss")
+    blue = ink(loss)["blue"]
+    assert max(blue) > 1.5 * blue[7] > 0
+    expect(value(nb.widget(), "loss")).to_have_attribute("data-step", "100000")
+
+
 def test_a_nan_at_step_fifty_is_marked_and_leaves_the_rest_readable(nb):
     nb.run("w = ScaleWidget(fresh(), view='training'); w")
     nb.run("train(49); train(21, float('nan'))")
