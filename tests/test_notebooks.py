@@ -1,6 +1,7 @@
 """Runs every notebook, and the README's Python examples, in a real kernel.
 
-The hub is offline until a cell tagged `download`, so a notebook can't come to need it unnoticed.
+A notebook promises to need no download at first by tagging a cell `download`: until that cell, the
+hub is offline and its cache is empty.
 The README's examples run in order, in one kernel. One that is only a sketch is skipped by putting
 `<!-- not run -->` on the line before it.
 """
@@ -16,6 +17,13 @@ from nbclient import NotebookClient
 ROOT = Path(__file__).parents[1]
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 WIDGET = "application/vnd.jupyter.widget-view+json"
+OFFLINE = """
+import huggingface_hub.constants, unittest.mock
+_offline = unittest.mock.patch.multiple(
+    huggingface_hub.constants, HF_HUB_OFFLINE=True, HF_HUB_CACHE="empty"
+)
+_offline.start()
+"""
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -30,11 +38,6 @@ def execute(cells, folder):
     return outputs
 
 
-def hub_offline(offline):
-    code = f"import huggingface_hub.constants as _hub; _hub.HF_HUB_OFFLINE = {offline}"
-    return nbformat.v4.new_code_cell(code)
-
-
 @each_notebook
 def test_notebook_is_stored_without_outputs(path):
     notebook = nbformat.read(path, as_version=4)
@@ -45,11 +48,11 @@ def test_notebook_is_stored_without_outputs(path):
 
 @each_notebook
 def test_notebook_runs_and_shows_a_widget(path, tmp_path):
-    cells = [hub_offline(True)]
-    for cell in nbformat.read(path, as_version=4).cells:
-        if "download" in cell.metadata.get("tags", ()):
-            cells.append(hub_offline(False))
-        cells.append(cell)
+    cells = nbformat.read(path, as_version=4).cells
+    downloads = [i for i, cell in enumerate(cells) if "download" in cell.metadata.get("tags", ())]
+    if downloads:
+        cells.insert(downloads[0], nbformat.v4.new_code_cell("_offline.stop()"))
+        cells.insert(0, nbformat.v4.new_code_cell(OFFLINE))
     assert any(WIDGET in output.get("data", ()) for output in execute(cells, tmp_path))
 
 

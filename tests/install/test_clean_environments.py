@@ -14,20 +14,25 @@ pytestmark = pytest.mark.full_install
 TORCH = f"torch=={version('torch').partition('+')[0]}"
 
 
-@pytest.fixture
-def environment(tmp_path, no_node):
+@pytest.fixture(scope="module")
+def environment(tmp_path_factory, no_node):
     """Makes virtual environments, and deletes them afterwards because they are large."""
-    home = tmp_path / "environments"
+    home = tmp_path_factory.mktemp("environments")
 
     def create(name, *requirements):
         programs = home / name / "bin"
-        run(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
+        run(sys.executable, "-m", "venv", programs.parent, cwd=home)
         install = (programs / "python", "-m", "pip", "install", "--no-compile")
-        run(*install, *requirements, cwd=tmp_path, path=no_node)
+        run(*install, *requirements, cwd=home, path=no_node)
         return programs
 
     yield create
     shutil.rmtree(home, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def from_wheel(environment, wheel):
+    return environment("wheel", TORCH, f"{wheel}[jupyterlab]")
 
 
 def check(server, kernel, folder, no_node):
@@ -36,18 +41,17 @@ def check(server, kernel, folder, no_node):
     check_dashboard(folder / "lab", installed_in=kernel.parent, jupyter=jupyter, env={"PATH": path})
 
 
-def test_from_the_wheel(environment, wheel, tmp_path, no_node):
-    programs = environment("one", TORCH, f"{wheel}[jupyterlab]")
-    check(programs, programs, tmp_path, no_node)
+def test_from_the_wheel(from_wheel, tmp_path, no_node):
+    check(from_wheel, from_wheel, tmp_path, no_node)
 
 
 def test_from_a_git_url(environment, tmp_path, no_node):
-    programs = environment("one", TORCH, f"scalewidget[jupyterlab] @ git+{ROOT.as_uri()}")
+    programs = environment("git", TORCH, f"scalewidget[jupyterlab] @ git+{ROOT.as_uri()}")
     check(programs, programs, tmp_path, no_node)
 
 
-def test_server_and_kernel_apart(environment, wheel, tmp_path, no_node):
+def test_server_and_kernel_apart(environment, from_wheel, tmp_path, no_node):
     server = environment("server", "jupyterlab", "anywidget", "bqplot")
-    kernel = environment("kernel", TORCH, wheel, "ipykernel")
-    run(kernel / "python", "-m", "ipykernel", "install", "--prefix", server.parent, cwd=tmp_path)
-    check(server, kernel, tmp_path, no_node)
+    register = ("-m", "ipykernel", "install", "--prefix", server.parent)
+    run(from_wheel / "python", *register, cwd=tmp_path)
+    check(server, from_wheel, tmp_path, no_node)
