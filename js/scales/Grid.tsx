@@ -5,15 +5,13 @@ import { uniqueId } from "../ui/uniqueId";
 import { useSize } from "../ui/useSize";
 import { Arrows } from "./Arrows";
 import { Axis, Backdrop } from "./AxisView";
-import { useScrollPlace, useWheelZoom } from "./gestures";
+import { useRowWindow, useScrollPlace, useWheelZoom } from "./gestures";
 import { press } from "./keys";
 import { FLOW_WIDTH, layOut, ROW_HEIGHT } from "./layout";
 import { RowTip } from "./RowTip";
 import { RowView } from "./RowView";
 import { parentRow } from "./rows";
 import type { ScalesState } from "./state";
-
-const SPARE_ROWS = 4;
 
 interface Hover {
   index: number;
@@ -33,8 +31,7 @@ export function Grid({ state }: { state: ScalesState }) {
   const [low, high] = state.range.value;
   const layout = useMemo(() => layOut(width, [low, high], flat), [width, low, high, flat]);
   const page = Math.floor(height / ROW_HEIGHT);
-  const end = Math.min(top + page + 2 + SPARE_ROWS, rows.length);
-  const first = Math.max(Math.min(top, end - page) - SPARE_ROWS, 0);
+  const { first, end, shift } = useRowWindow(top, page, rows.length);
   const plotLeft = layout.nameWidth + FLOW_WIDTH;
 
   useScrollPlace(state, scroller, height);
@@ -127,10 +124,10 @@ export function Grid({ state }: { state: ScalesState }) {
           onPointerLeave={() => setHover(null)}
         >
           <div class="sw-grid-rows" style={{ height: `${rows.length * ROW_HEIGHT}px` }}>
-            {rows.slice(first, end).map((row, i) => (
+            {rows.slice(first, end).map(({ item, open, depth }, i) => (
               <RowView
-                key={row.key}
-                {...{ state, row, layout }}
+                key={first + i - shift}
+                {...{ state, item, open, depth, layout }}
                 index={first + i}
                 id={`${id}-${first + i}`}
                 current={first + i === current}

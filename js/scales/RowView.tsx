@@ -11,19 +11,19 @@ import { read, valueText } from "./reading";
 import { nameOf, nodesOf, type Row } from "./rows";
 import type { ScalesState } from "./state";
 
-interface RowProps {
+const INDENT = 11;
+
+interface RowProps extends Omit<Row, "key"> {
   state: ScalesState;
-  row: Row;
   index: number;
   id: string;
   current: boolean;
   layout: Layout;
 }
 
-export function RowView({ state, row, index, id, current, layout }: RowProps) {
+export function RowView({ state, item, open, depth, index, id, current, layout }: RowProps) {
   const view = state.viewpoint.value;
   if (!view) return null;
-  const { item, open, depth } = row;
   const directions = open ? [] : state.directions.value;
   const bars = directions.map((direction, i) => ({
     direction,
@@ -37,7 +37,7 @@ export function RowView({ state, row, index, id, current, layout }: RowProps) {
       role="row"
       id={id}
       data-index={index}
-      data-name={nameOf(row)}
+      data-name={nameOf({ item })}
       data-type={item.type}
       aria-rowindex={index + 1}
       aria-level={depth + 1}
@@ -46,7 +46,7 @@ export function RowView({ state, row, index, id, current, layout }: RowProps) {
       style={{ top: `${index * ROW_HEIGHT}px` }}
     >
       {/* biome-ignore lint/a11y: as above */}
-      <div class="sw-row-name" role="gridcell" style={{ "--sw-depth": depth }}>
+      <div class="sw-row-name" role="gridcell" style={indent(depth, layout)}>
         <span class="sw-row-twisty">{item.type !== "tensor" && <Icon name="right" />}</span>
         <Name item={item} trace={view.trace} flat={state.flat.value} />
         {!open && (
@@ -66,6 +66,12 @@ export function RowView({ state, row, index, id, current, layout }: RowProps) {
       ))}
     </div>
   );
+}
+
+/** The background draws a guide line for each level above. */
+function indent(depth: number, { nameWidth }: Layout): Record<string, string> {
+  const pixels = Math.min(depth * INDENT, Math.round(0.45 * nameWidth));
+  return { paddingLeft: `${5 + pixels}px`, backgroundSize: `${pixels}px 100%` };
 }
 
 /** A number alone says little, so `3` in the list `h` reads `h.3`. */

@@ -63,3 +63,26 @@ export function useWheelZoom(state: ScalesState, frame: ElementRef, layout: Layo
     return () => element?.removeEventListener("wheel", onWheel);
   }, [layout]);
 }
+
+const SPARE_ROWS = 4;
+
+interface RowWindow {
+  first: number;
+  end: number;
+  /** A row's key is its index less this. */
+  shift: number;
+}
+
+/**
+ * The rows to draw when `top` is the first in view. A jump replaces them all, so it draws no spare
+ * ones, and hands on the old rows' keys: filling elements in again costs less than making them.
+ */
+export function useRowWindow(top: number, page: number, count: number): RowWindow {
+  const last = useRef({ top, shift: 0 }).current;
+  const jumped = Math.abs(top - last.top) > page;
+  if (jumped) last.shift += top - last.top;
+  last.top = top;
+  const spare = jumped ? 0 : SPARE_ROWS;
+  const end = Math.min(top + page + 2 + spare, count);
+  return { first: Math.max(Math.min(top, end - page - 1) - spare, 0), end, shift: last.shift };
+}

@@ -15,7 +15,7 @@ export interface Row {
 export type Order = "execution" | `${Direction} ${"largest" | "smallest"}`;
 
 /** What selecting a row selects. A fold is no module, and selects nothing. */
-export function nameOf({ item }: Row): string | null {
+export function nameOf({ item }: Pick<Row, "item">): string | null {
   if (item.type === "tensor") return item.node.id;
   return item.type === "module" ? item.path : null;
 }
@@ -98,5 +98,7 @@ export function findRow(rows: readonly Row[], structure: Structure, name: string
 
 export function parentRow(rows: readonly Row[], index: number): number {
   const depth = rows[index]?.depth ?? 0;
-  return depth ? rows.findLastIndex((row, i) => i < index && row.depth < depth) : -1;
+  let at = depth ? index : -1;
+  while (at >= 0 && (rows[at]?.depth ?? 0) >= depth) at--;
+  return at;
 }

@@ -80,11 +80,17 @@ export class ScalesState {
     return structure && !this.flat.value ? arrowsBetween(this.rows.value, structure) : [];
   });
 
+  private readonly cursorKey = computed(() => {
+    const cursor = this.cursor.value;
+    return cursor?.selected === this.store.selected.value ? cursor.key : null;
+  });
+
   /** The index of the row that keys act on, or -1. */
   readonly current = computed(() => {
     const rows = this.rows.value;
     const [structure, selected] = [this.store.structure.value, this.store.selected.value];
-    const at = rows.findIndex((row) => this.isCursor(row));
+    const key = this.cursorKey.value;
+    const at = key === null ? -1 : rows.findIndex((row) => row.key === key);
     return at < 0 && structure && selected !== null ? findRow(rows, structure, selected) : at;
   });
 
@@ -108,8 +114,7 @@ export class ScalesState {
 
   /** Whether the user came to this row here, and not by selecting something elsewhere. */
   isCursor(row: Row | undefined): boolean {
-    const cursor = this.cursor.value;
-    return cursor?.key === row?.key && cursor?.selected === this.store.selected.value;
+    return this.cursorKey.value === row?.key;
   }
 
   zoomBy(factor: number, at?: number, by?: number): void {

@@ -69,7 +69,7 @@ export function countFlags(
   trace: Trace,
   format: NumberFormat,
 ): [Flag, number][] {
-  const counts = new Map(Object.keys(FLAGS).map((flag) => [flag as Flag, 0]));
+  const counts = new Map<Flag, number>();
   let weights = 0;
   for (const node of nodes) {
     if (node.kind === "parameter") weights++;
@@ -77,5 +77,6 @@ export function countFlags(
   }
   if (nodes.length > 1) for (const flag of ["mask", "unused"] as const) counts.delete(flag);
   if (counts.get("frozen") !== weights) counts.delete("frozen");
-  return [...counts].filter(([, count]) => count);
+  const order = Object.keys(FLAGS);
+  return [...counts].sort(([a], [b]) => order.indexOf(a) - order.indexOf(b));
 }

@@ -4,10 +4,9 @@
  */
 import type { AnyWidget } from "@anywidget/types";
 import type * as App from "../app";
+import { type Files, startApp } from "../start";
 import type { Store } from "../state/store";
 import type { Channel, Deliver, Model } from "./model";
-
-type Files = Record<string, DataView<ArrayBuffer>>;
 
 const CHANNELS: Channel[] = ["_snapshot", "_increment"];
 const MISSING =
@@ -18,20 +17,8 @@ const page = globalThis as { scalewidgetApps?: Map<string, Promise<typeof App>> 
 page.scalewidgetApps ??= new Map();
 const apps = page.scalewidgetApps;
 
-function unpack(files: Files, name: string): Promise<string> {
-  const packed = new Blob([files[name] ?? ""]).stream();
-  return new Response(packed.pipeThrough(new DecompressionStream("gzip"))).text();
-}
-
 async function start(model: Model, id: string): Promise<typeof App> {
-  const files = (await model.widget_manager.get_model<{ files: Files }>(id)).get("files");
-  const [script, css] = await Promise.all([unpack(files, "app.js"), unpack(files, "app.css")]);
-  const style = document.getElementById("scalewidget-style") ?? document.createElement("style");
-  document.head.append(Object.assign(style, { id: "scalewidget-style", textContent: css }));
-  const url = URL.createObjectURL(new Blob([script], { type: "text/javascript" }));
-  const app: typeof App = await import(url).finally(() => URL.revokeObjectURL(url));
-  app.provideAssets((name) => unpack(files, `${name}.js`));
-  return app;
+  return startApp((await model.widget_manager.get_model<{ files: Files }>(id)).get("files"));
 }
 
 /** The asset widget may be restored after this one, or be closed: then the kernel makes another. */

@@ -42,7 +42,7 @@ def received(snapshot, *increments):
         const receiver = new Receiver();
         {json.dumps(updates)}.forEach((frames, i) => {{
           // As in a real message, a frame starts at an odd place in a larger buffer.
-          const views = frames.map((bytes) => new DataView(new Uint8Array([9, ...bytes]).buffer, 1));
+          const views = frames.map((b) => new DataView(new Uint8Array([9, ...b]).buffer, 1));
           receiver[i ? "increment" : "snapshot"]({{ seq: i + 1, frames: views }});
         }});
         const result = receiver.run;
