@@ -29,6 +29,7 @@ const { outputFiles, metafile } = await esbuild.build({
   absWorkingDir: root,
   entryPoints: {
     loader: "js/widget/loader.ts",
+    page: "js/page/page.ts",
     app: "js/app.ts",
     "graph-worker": "js/graph/worker.ts",
   },

@@ -6,12 +6,15 @@ import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any, TypedDict
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .capture import distributed
 from .capture.tree import matches
+from .data.files import folder
 from .data.trace import LOSS_MODULE
 from .data.words import suggestion
 
@@ -30,6 +33,7 @@ class Keywords(TypedDict, total=False):
     every: int | None
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
+    log_dir: str | os.PathLike[str] | None
 
 
 @dataclass
@@ -47,6 +51,7 @@ class Options:
     every: int | None = None
     include: Any = None
     exclude: Any = None
+    log_dir: Any = None
 
 
 def checked(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Options:
@@ -57,6 +62,11 @@ def checked(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Options:
     options = Options(**keywords)
     _check_model(model)
     _check_probe(tokenizer, options)
+    if tokenizer is not None or options.inputs is not None:
+        distributed.refuse_probe(model)
+    model = distributed.unwrapped(model)
+    if options.log_dir is not None:
+        options.log_dir = _log_dir(options.log_dir)
     if options.every is not None:
         options.every = whole_number("every", options.every, least=1)
     if options.scaler is not None and not callable(getattr(options.scaler, "get_scale", None)):
@@ -116,6 +126,15 @@ def _check_probe(tokenizer: Any, options: Options) -> None:
             "loss_fn is for the probe, which needs inputs= or a tokenizer. "
             "In training the loss is found by itself."
         )
+
+
+def _log_dir(given: Any) -> Path:
+    path = folder.as_path(given, "log_dir")
+    if os.path.isfile(path):
+        raise ValueError(f"log_dir must be a folder, but {path} is a file.")
+    if folder.is_run(path):
+        folder.check(path)
+    return path
 
 
 def _optimizers(model: nn.Module, given: Any) -> list[Optimizer] | None:

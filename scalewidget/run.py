@@ -5,8 +5,10 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from .data.files.folder import as_path
 from .data.finding import Finding
 from .data.points import NO_STEP
 from .data.records import BUILT_IN_METRICS
@@ -18,28 +20,50 @@ from .diagnose import Diagnosis
 if TYPE_CHECKING:
     import pandas as pd
 
+    from .data.files.stored import StoredRun
+
 
 class Run:
-    """What a tracker measured. Get one from `Tracker.run` or `ScaleWidget.run`."""
+    """What a tracker measured. Get one from `Tracker.run`, `ScaleWidget.run` or `Run.load`."""
 
     _data: RunData
     _settle: Callable[[], None]
     _diagnosis: Diagnosis
+    #: The folder that holds what `_data` thins out.
+    _stored: StoredRun | None
+    _log_dir: Path | None
 
     def __init__(self) -> None:
-        raise TypeError("A Run comes from Tracker(model).run or ScaleWidget(model).run.")
+        raise TypeError("A Run comes from Tracker(model).run, ScaleWidget(model).run or Run.load.")
 
     @classmethod
-    def _of(cls, data: RunData, settle: Callable[[], None] = lambda: None) -> Run:
+    def _of(
+        cls,
+        data: RunData,
+        settle: Callable[[], None] = lambda: None,
+        stored: StoredRun | None = None,
+        log_dir: Path | None = None,
+    ) -> Run:
         """`settle` brings the data up to date before each read."""
         run = object.__new__(cls)
         run._data, run._settle, run._diagnosis = data, settle, Diagnosis(data)
+        run._stored, run._log_dir = stored, log_dir
         return run
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Run:
+        """Opens a run folder as it is now, with its ranks merged. Old steps are read on demand."""
+        from .data.files.stored import StoredRun
+
+        stored = StoredRun(as_path(path))
+        return cls._of(stored.data, stored=stored)
 
     @property
     def steps(self) -> list[int]:
-        """The steps that have any value, in order. Old history is thinned, so some may be gone."""
+        """The steps that have any value, in order. Memory thins old ones out; a folder doesn't."""
         self._settle()
+        if self._stored is not None:
+            return self._stored.steps
         with self._data.lock:
             steps = set(self._data.traces)
             for (_, scope), table in self._data.history.tables.items():
@@ -51,7 +75,7 @@ class Run:
     def captured_steps(self) -> list[int]:
         """The steps that `scales` can show, in order. The probe is step 0."""
         self._settle()
-        return list(self._data.traces)
+        return list(self._data.traces) if self._stored is None else self._stored.captured_steps
 
     def scales(self, step: int | None = None) -> pd.DataFrame:
         """One captured step, by default the latest: a row per tensor and direction."""
@@ -80,12 +104,14 @@ class Run:
             tables = self._data.history.tables
             known_metrics = {*BUILT_IN_METRICS, *(metric for metric, _ in tables)}
             known_names = {"", *(name for table in tables.values() for name in table.columns)}
-            return history_table(
-                self._data.history,
+            wanted = (
                 _known("name", names, known_names if len(known_names) > 1 else None),
                 _known("metric", metrics, known_metrics),
                 chosen,
             )
+            if self._stored is None:
+                return history_table(self._data.history, *wanted)
+        return history_table(self._stored.history(*wanted), *wanted)
 
     def findings(self) -> list[Finding]:
         """What is going wrong and where, worst first."""
@@ -97,6 +123,28 @@ class Run:
         from .views.format_fit import format_fit_table
 
         return format_fit_table(self._trace(step), fmt)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes all that the run holds to a folder. A run already there is replaced."""
+        from .data.files.save import save_data, save_stored
+
+        target = as_path(path)
+        self._settle()
+        if self._log_dir is not None and target.resolve() == self._log_dir.resolve():
+            raise ValueError(
+                f"{target} is this run's log_dir, which already holds every step. To make a "
+                "copy, save to another folder."
+            )
+        if self._stored is None:
+            save_data(self._data, target)
+        else:
+            save_stored(self._stored, target)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Writes the whole dashboard as one HTML file that needs no network and no Python."""
+        from .views.html import write_html
+
+        write_html(self._data, self.findings(), as_path(path))
 
     def to_tensorboard(self, path: str | os.PathLike[str]) -> None:
         """Writes the history to a folder as TensorBoard event files."""
@@ -110,27 +158,27 @@ class Run:
         steps = (
             "no steps" if data.last_step is None else f"steps {data.first_step}–{data.last_step}"
         )
-        return f"<Run of {data.info.name}: {steps}, {len(data.traces)} captured>"
+        captured = len(data.traces if self._stored is None else self._stored.captured_steps)
+        return f"<Run of {data.info.name}: {steps}, {captured} captured>"
 
     def _trace(self, step: int | None) -> Trace:
-        self._settle()
-        traces = self._data.traces
-        if not traces:
+        captured, traces = self.captured_steps, self._data.traces
+        if not captured:
             raise ValueError(
                 "No step has been captured yet. Run the model, or give the tracker inputs= or a "
                 "tokenizer."
             )
         if step is None:
-            return traces[max(traces)]
+            step = captured[-1]
         if not isinstance(step, numbers.Integral):
             raise TypeError(f"step must be a whole number or None, not {step!r:.60}.")
-        if step not in traces:
-            nearest = min(traces, key=lambda captured: abs(captured - step))
+        if step not in captured:
+            nearest = min(captured, key=lambda other: abs(other - step))
             raise ValueError(
                 f"Step {step} was not captured; the nearest that was is {nearest}. "
                 "See .captured_steps, or pass every= to capture more."
             )
-        return traces[step]
+        return traces[step] if step in traces or not self._stored else self._stored.trace(step)
 
 
 def _known(what: str, given: str | Iterable[str] | None, known: set[str] | None) -> set[str] | None:

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import multiprocessing.util
 import sys
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .capture import intercept
+from .capture import distributed, intercept
 from .capture.probe import probe, warm_up
 from .capture.session import Session
 from .capture.tree import ModelTree, PathFilter
-from .data.records import Incident, Notice
+from .data.records import LOCAL, Incident, Notice, Placement
 from .data.run_data import Record, RunData
 from .data.trace import Trace
 from .options import Keywords, Options, checked, whole_number
@@ -25,6 +27,8 @@ from .run import Run
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
+
+    from .data.files.log import Log
 
 _logger = logging.getLogger("scalewidget")
 #: The one tracker of each model, by the model's id. It lasts as long as the model does.
@@ -44,24 +48,34 @@ class Tracker:
         optimizer: Follow only these optimizers. Default: any that holds the model's parameters.
         scaler: Where the loss scale comes from, if not from a `torch.amp.GradScaler`.
         every: Capture all ops at step 1 and each multiple of this. Default: as often as 2% of
-            step time allows.
+            step time allows, or every 100 steps in distributed training.
         include, exclude: Glob patterns on module paths.
+        log_dir: Also append the run to this folder as it goes. A run already there is continued.
     """
 
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options = checked(model, tokenizer, keywords)
-        self._data = RunData()
         self._session: Session | None = None
+        self._log: Log | None = None
         self._logged = False
-        self._tree = ModelTree(model, PathFilter(options.include, options.exclude))
-        self._data.add(*_probe(self._tree, tokenizer, options))
+        shows = PathFilter(options.include, options.exclude)
+        self._tree = ModelTree(distributed.unwrapped(model), shows)
+        probed = _probe(self._tree, tokenizer, options)
         warm_up(self._tree)
-        self._run = Run._of(self._data, self._settle)
         self._key = id(self._tree.root)
         if earlier := _attached.get(self._key):
             earlier._stop("replaced")
+        self._data = RunData()
+        place = distributed.placement(self._tree)
+        if options.log_dir is None:
+            self._data.add(*probed)
+        else:
+            self._start_log(options.log_dir, place, probed)
+        self._data.add(place, *distributed.notices(model, place))
+        self._run = Run._of(self._data, self._settle, log_dir=options.log_dir)
+        every = options.every or (distributed.EVERY if place.ranks > 1 else None)
         self._session = Session(
-            self._tree, self._data, self._fail, options.every, options.optimizer, options.scaler
+            self._tree, self._data, self._fail, every, options.optimizer, options.scaler
         )
         _attached[self._key] = self
         self._on_freed = weakref.finalize(self._tree.root, self.detach)
@@ -123,6 +137,25 @@ class Tracker:
     def __repr__(self) -> str:
         return f"<Tracker of {self._data.info.name}: {self._data.status.state}>"
 
+    def _start_log(self, path: Path, place: Placement, probed: list[Record]) -> None:
+        from .data.files.log import Log
+        from .data.files.resume import earlier_data
+
+        log = Log(path, place, lambda text: self._warn(f"{LOCAL}log", text))
+        try:
+            earlier = earlier_data(path, place.ranks)
+        except BaseException:
+            log.close()
+            raise
+        self._log = log
+        if earlier is not None:  # its step 0 stays as it is
+            self._data, probed = earlier, []
+        log.start()
+        self._data.listeners.append(log.add)
+        self._data.add(*probed)
+        # Unlike `atexit`, this also runs in a worker of `multiprocessing`, and not in its forks.
+        self._at_exit = multiprocessing.util.Finalize(None, self.detach, exitpriority=0)
+
     def _settle(self) -> None:
         if self._session is not None:
             self._session.settle()
@@ -138,7 +171,9 @@ class Tracker:
         for finding in self._run._diagnosis.findings()[:1]:
             if finding.severity == "error":
                 self._logged = True
-                _logger.error("Step %s: %s", finding.step, finding.message)
+                rank, ranks, _ = self._data.placement
+                where = f"Step {finding.step}" + f", as rank {rank} saw it" * (ranks > 1)
+                _logger.error("%s: %s", where, finding.message)
 
     def _charge(self, seconds: float) -> None:
         """Counts a view's work as part of the overhead."""
@@ -157,6 +192,13 @@ class Tracker:
         if self._shell is not None:
             self._shell.events.unregister("post_run_cell", self._after_cell)
         self._data.add(dataclasses.replace(self._data.status, state=state))
+        if state != "failed":  # which has a notice to add first
+            self._close_log()
+
+    def _close_log(self) -> None:
+        if self._log is not None:
+            self._at_exit.cancel()
+            self._log.close()
 
     def _fail(self, error: Exception) -> None:
         """A fault of ours must not end the user's training."""
@@ -167,10 +209,14 @@ class Tracker:
             f"Tracking stopped after an error in scalewidget ({type(error).__name__}: {error}). "
             "Training is not affected."
         )
-        self._data.add(Notice("failed", text))
         _logger.debug("The error that stopped tracking", exc_info=error)
+        self._warn("failed", text)
+        self._close_log()
+
+    def _warn(self, key: str, text: str) -> None:
+        self._data.add(Notice(key, text))
         try:
-            warnings.warn(text, RuntimeWarning, stacklevel=2)
+            warnings.warn(text, RuntimeWarning, stacklevel=3)
         except RuntimeWarning:  # warnings are set to raise
             _logger.warning(text)
 

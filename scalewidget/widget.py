@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -9,8 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from .data.files.folder import as_path
+from .data.finding import Finding
 from .data.records import ModelInfo, Status
 from .data.run_data import RunData
+from .data.words import suggestion
 from .options import Keywords
 from .run import Run
 from .tracker import Tracker
@@ -22,6 +26,7 @@ if TYPE_CHECKING:
     import bqplot
     from typing_extensions import Self, Unpack
 
+    from .data.files.follow import Follower
     from .views.norm_chart import NormChart
 
 _TRAITS = ("selected", "expanded", "metric", "view", "layout")
@@ -35,6 +40,7 @@ class ScaleWidget(Dashboard):
     """
 
     _tracker: Tracker | None = None
+    _follower: Follower | None = None
     _publisher: Publisher | None = None
     _shell: Any = None
 
@@ -64,15 +70,33 @@ class ScaleWidget(Dashboard):
         widget._show(Run._of(data), view="graph")
         return widget
 
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], follow: bool = False, **traits: Any) -> Self:
+        """Shows a run folder. With `follow`, it keeps up with a job that is still writing there."""
+        from .data.files.follow import Follower
+        from .data.files.stored import StoredRun
+
+        for name in traits.keys() - _TRAITS:
+            hint = suggestion(name, ["follow", *_TRAITS])
+            raise TypeError(f"load() has no argument {name!r}.{hint}")
+        stored = StoredRun(as_path(path), following=follow)
+        widget = cls.__new__(cls)
+        widget._show(Run._of(stored.data, stored=stored), **traits)
+        if follow:
+            widget._follower = Follower(stored)
+        return widget
+
     @property
     def run(self) -> Run:
         """All that has been measured. It is live: it grows as training goes on."""
         return self._run
 
     def detach(self) -> None:
-        """Stops tracking, and keeps the picture."""
+        """Stops tracking or following, and keeps the picture."""
         if self._tracker is not None:
             self._tracker.detach()
+        if self._follower is not None:
+            self._follower.stop()
         if self._publisher is not None:
             self._publisher.flush()
 
@@ -128,6 +152,9 @@ class ScaleWidget(Dashboard):
         self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
+
+    def _findings(self) -> list[Finding]:
+        return self._run.findings()
 
     def _live(self, method: str) -> Tracker:
         if self._tracker is None:

@@ -21,3 +21,9 @@ class Finding:
     op: str | None = None
     direction: Literal["fwd", "bwd"] | None = None
     rank: int | None = None
+
+
+def when(finding: Finding) -> list[str]:
+    """Its step and its rank in words, where it has them."""
+    facts = (("step", finding.step), ("rank", finding.rank))
+    return [f"{word} {value}" for word, value in facts if value is not None]

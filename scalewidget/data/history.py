@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .layout import Layout
+from .points import Points
 from .records import ABSENT, NORM_METRICS, Scalar, Vector
 from .table import Table
 
@@ -18,7 +21,9 @@ _BATCH = 128
 
 
 class History:
-    def __init__(self) -> None:
+    def __init__(self, bounded: bool = True) -> None:
+        """Unless `bounded`, nothing is thinned."""
+        self._bounded = bounded
         self._tables: dict[tuple[str, Scope], Table] = {}
         self._scalars: dict[str, list[Scalar]] = {}
         self._vectors: dict[str, list[Vector]] = {}
@@ -34,6 +39,27 @@ class History:
         waiting.append(vector)
         if len(waiting) >= _BATCH:
             self._flush_vectors(vector.metric)
+
+    def put(
+        self,
+        metric: str,
+        names: Sequence[str],
+        steps: NDArray[np.int64],
+        values: NDArray[np.float64],
+        held: NDArray[np.bool_],
+    ) -> None:
+        """Adds rows of [steps, names] at once, module totals included."""
+        scopes: dict[Scope, list[int]] = {"model": [], "layers": []}
+        for column, name in enumerate(names):
+            scopes["layers" if name else "model"].append(column)
+        for scope, at in scopes.items():
+            if (chosen := held.take(at, 1)).any():
+                table = self._table(metric, scope)
+                table.put([names[i] for i in at], steps, values.take(at, 1), chosen)
+
+    def put_thinned(self, metric: str, names: Sequence[str], rows: Points) -> None:
+        """Restores rows that one table had thinned."""
+        self._table(metric, "layers" if any(names) else "model").put_thinned(names, rows)
 
     @property
     def tables(self) -> dict[tuple[str, Scope], Table]:
@@ -52,7 +78,7 @@ class History:
 
     def _table(self, metric: str, scope: Scope) -> Table:
         if (metric, scope) not in self._tables:
-            self._tables[metric, scope] = Table()
+            self._tables[metric, scope] = Table(self._bounded)
         return self._tables[metric, scope]
 
     def _flush_scalars(self, metric: str) -> None:
@@ -64,26 +90,20 @@ class History:
         for _, group in groupby(self._vectors.pop(metric), lambda v: id(v.layout)):
             vectors = list(group)
             steps = np.array([v.step for v in vectors])
-            names, values, held = with_modules(vectors)
-            scopes: dict[Scope, list[int]] = {"model": [], "layers": []}
-            for column, name in enumerate(names):
-                scopes["layers" if name else "model"].append(column)
-            for scope, at in scopes.items():
-                if held[:, at].any():
-                    table = self._table(metric, scope)
-                    table.put([names[i] for i in at], steps, values[:, at], held[:, at])
+            overs = [v.over for v in vectors if v.over is not None]
+            values, over = np.stack([v.values for v in vectors]), np.stack(overs) if overs else None
+            names, values, held = with_totals(metric, vectors[0].layout, values, over)
+            self.put(metric, names, steps, values, held)
 
 
-def with_modules(
-    vectors: list[Vector],
+def with_totals(
+    metric: str, layout: Layout, values: NDArray[np.float64], over: NDArray[np.float64] | None
 ) -> tuple[tuple[str, ...], NDArray[np.float64], NDArray[np.bool_]]:
-    """Names, values and which are held, for vectors of one metric and layout.
+    """Names, values and which are held, for the stacked vectors of one metric and layout.
 
     Norms and ratios of norms gain a column for each module. A module's norm covers the members
     that have a value; its ratio is given only when all of them have one.
     """
-    _, metric, layout, _, over = vectors[0]
-    values = np.stack([v.values for v in vectors])
     held = values != ABSENT
     if not layout.names or (metric not in NORM_METRICS and over is None):
         return layout.names, values, held
@@ -94,8 +114,11 @@ def with_modules(
 
     values = extended(values)
     if over is not None:
-        bases = extended(np.stack([v.over for v in vectors if v.over is not None]))
+        bases = extended(over)
         with np.errstate(all="ignore"):
             values = np.where(values == 0, 0, values / bases)
-    modules_held = layout.reduce(np.logical_or if over is None else np.logical_and, held)
+    alike = (held == held[0]).all()  # as is usual, and then one row tells all
+    how = np.logical_or if over is None else np.logical_and
+    modules_held = layout.reduce(how, held[:1] if alike else held)
+    modules_held = np.broadcast_to(modules_held, (len(held), len(layout.modules)))
     return layout.names + layout.modules, values, np.hstack([held, modules_held])

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 #: The step of a cell that holds no point.
 NO_STEP = -1
 _NEVER = np.iinfo(np.int64).max
+_LARGE_BUCKET = 2000  # values
 
 
 class Points(NamedTuple):
@@ -104,3 +105,27 @@ def thin(points: Points, span: int) -> Points:
         steps.reshape(shape),
         np.stack([low, high, bad], axis=1).reshape(shape),
     )
+
+
+def thin_full(points: Points, span: int) -> Points:
+    """As `thin`, for unthinned rows. Large buckets are much faster done one by one, in cache."""
+    starts = np.flatnonzero(np.diff(points.first // span, prepend=-1))
+    if points.values.size < _LARGE_BUCKET * len(starts):
+        return thin(points, span)
+    ends = np.append(starts[1:], points.rows)
+    columns = np.arange(points.values.shape[1])
+    steps = np.empty((len(starts), 3, len(columns)), np.int64)
+    values = np.empty(steps.shape)
+    for bucket, (start, end) in enumerate(zip(starts, ends, strict=True)):
+        _, _, at, numbers = points.take(slice(start, end))
+        held = at != NO_STEP
+        finite = held & np.isfinite(numbers)
+        bad = held ^ finite
+        low = np.where(finite, numbers, np.inf).argmin(0)
+        high = np.where(finite, numbers, -np.inf).argmax(0)
+        rows = np.stack([low, high, bad.argmax(0)])
+        found = np.stack([finite[low, columns], finite[high, columns], bad[rows[2], columns]])
+        steps[bucket] = np.where(found, at[rows, columns], NO_STEP)
+        values[bucket] = numbers[rows, columns]
+    first, last = np.repeat(points.first[starts], 3), np.repeat(points.last[ends - 1], 3)
+    return Points(first, last, steps.reshape(len(first), -1), values.reshape(len(first), -1))

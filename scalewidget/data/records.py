@@ -59,6 +59,10 @@ class Histogram(NamedTuple):
     counts: NDArray[np.float64]
 
 
+#: Starts the key of a notice that holds for one process only, and so is not logged.
+LOCAL = "local/"
+
+
 class Notice(NamedTuple):
     """Something that the user must know about what was measured.
 

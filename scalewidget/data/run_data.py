@@ -116,7 +116,7 @@ class RunData:
     def _add_trace(self, trace: Trace) -> None:
         traces = dict(sorted({**self.traces, trace.step: trace}.items()))
         while len(traces) > MAX_TRACES or (
-            sum(len(t.nodes) for t in traces.values()) > MAX_TRACE_ROWS
+            sum(len(t.nodes) * (1 + len(t.by_rank) // 4) for t in traces.values()) > MAX_TRACE_ROWS
         ):
             spare = [step for step, t in traces.items() if step > 0 and not t.keep]
             if len(spare) <= 2:

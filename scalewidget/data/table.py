@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,7 +19,8 @@ RECENT_ROWS = (256, 16_384)
 class Table:
     """Columns are only ever added, so a column's index is stable."""
 
-    def __init__(self) -> None:
+    def __init__(self, bounded: bool = True) -> None:
+        self._bounded = bounded
         self.columns: dict[str, int] = {}
         self._old = points.empty()
         self._span = 1
@@ -31,8 +33,19 @@ class Table:
         self.rewritten = 0
 
     @property
+    def thinned_rows(self) -> int:
+        """How many of the rows that `read` gives first are thinned."""
+        return self._old.rows
+
+    @property
     def _limit(self) -> int:
+        if not self._bounded:
+            return sys.maxsize
         return min(max(RECENT_CELLS // len(self.columns), RECENT_ROWS[0]), RECENT_ROWS[1])
+
+    @property
+    def _buckets(self) -> int:
+        return max(self._limit // 4, 128)
 
     def put(
         self,
@@ -42,11 +55,7 @@ class Table:
         held: NDArray[np.bool_],
     ) -> None:
         """Adds rows of [steps, names]. A row replaces an earlier row of the same step."""
-        at = [self.columns.setdefault(name, len(self.columns)) for name in names]
-        shape = (len(steps), len(self.columns))
-        wide_values, wide_held = np.zeros(shape), np.zeros(shape, bool)
-        wide_values[:, at], wide_held[:, at] = values, held
-        block = points.full(steps, wide_values, wide_held)
+        block = self._placed(names, points.full(steps, values, held))
         self.version += 1
         if steps.min() < self.last_step:
             self.rewritten = self.version
@@ -59,11 +68,27 @@ class Table:
         if self._recent_rows > self._limit * 3 // 2:
             self._thin(self._limit)
 
+    def put_thinned(self, names: Sequence[str], rows: Points) -> None:
+        """Adds rows that were thinned before they were stored, ahead of any others."""
+        self._add_old(self._placed(names, rows))
+        self.version = self.rewritten = self.version + 1
+        self.last_step = max(self.last_step, int(rows.last.max()))
+
     def read(self, since: int = 0) -> Points:
         """The rows that reach step `since` or later."""
         blocks = [b for b in (self._old, *self._recent) if b.rows and b.last[-1] >= since]
         tails = [b.take(slice(int(np.searchsorted(b.last, since)), None)) for b in blocks]
         return points.join([points.empty(len(self.columns)), *tails])
+
+    def _placed(self, names: Sequence[str], rows: Points) -> Points:
+        """The rows with each name in its column."""
+        at = [self.columns.setdefault(name, len(self.columns)) for name in names]
+        if at == list(range(len(self.columns))):
+            return rows
+        shape = (rows.rows, len(self.columns))
+        steps, values = np.full(shape, NO_STEP), np.zeros(shape)
+        steps[:, at], values[:, at] = rows.steps, rows.values
+        return rows._replace(steps=steps, values=values)
 
     def _sort(self, written: NDArray[np.int64]) -> None:
         untouched = [b for b in self._recent[:-1] if b.last[-1] < written.min()]
@@ -80,7 +105,9 @@ class Table:
 
     def _thin(self, limit: int) -> None:
         rows = points.join(self._recent)
-        self._add_old(rows.take(slice(None, -limit)))
+        older = rows.take(slice(None, -limit))
+        span = max(self._span, points.span_for(older, self._buckets))
+        self._add_old(points.thin_full(older, span))
         self._recent = [points.join([rows.take(slice(-limit, None))])]  # a copy frees the rest
         self._recent_rows = limit
 
@@ -88,5 +115,5 @@ class Table:
         old = points.join([self._old, rows])
         old = old.take(np.argsort(old.first, kind="stable"))
         # A span never shrinks, or buckets would overlap.
-        self._span = max(self._span, points.span_for(old, max(self._limit // 4, 128)))
+        self._span = max(self._span, points.span_for(old, self._buckets))
         self._old = points.thin(old, self._span)

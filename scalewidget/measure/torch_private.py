@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 #: Hides calls from function modes and from `__torch_function__`. That is all it takes to read a
 #: tensor's metadata unseen, which never reaches the dispatcher. No public switch exists.
 no_torch_function = torch._C.DisableTorchFunction
+#: Undoes it, for a replay, which starts inside one of our handlers and must see every op.
+with_torch_function = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
 
 
 class unobserved:

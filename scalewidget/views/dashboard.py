@@ -6,11 +6,13 @@ Whoever owns the run sets `_snapshot` and `_increment`, and answers the browser'
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import anywidget
 import traitlets
 
+from ..data.finding import Finding
 from ..data.run_data import RunData
 from ..data.stats import SCALE_METRICS
 from .assets import Assets, read_static, shared_assets
@@ -57,6 +59,9 @@ class Dashboard(anywidget.AnyWidget):
         super().__init__(_assets=shared_assets(), **traits)
         self.on_msg(self._on_request)
 
+    def _findings(self) -> Sequence[Finding]:
+        return ()
+
     def _on_request(self, _widget: object, message: object, _buffers: object) -> None:
         match message:
             case {"type": "assets"}:
@@ -70,5 +75,5 @@ class Dashboard(anywidget.AnyWidget):
         bundle = super()._repr_mimebundle_(**kwargs)
         if bundle is not None:
             bundle[0]["text/plain"] = summary_line(self._data)
-            bundle[0]["text/html"] = fallback_html(self._data)
+            bundle[0]["text/html"] = fallback_html(self._data, self._findings())
         return bundle

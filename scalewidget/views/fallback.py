@@ -6,14 +6,17 @@ Styles are inline and plain, since viewers of untrusted notebooks strip everythi
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from html import escape
 
+from ..data.finding import Finding, when
 from ..data.layout import ancestors
 from ..data.run_data import RunData
 from ..data.stats import Stats
 from ..data.trace import Trace
 
 MAX_ROWS = 32
+MAX_FINDINGS = 8
 #: Bars span these powers of two.
 _LOW, _HIGH = -32, 16
 _BAR_PIXELS = 240
@@ -33,17 +36,27 @@ def summary_line(data: RunData) -> str:
     return " · ".join(facts)
 
 
-def fallback_html(data: RunData) -> str:
+def fallback_html(
+    data: RunData,
+    findings: Sequence[Finding] = (),
+    advice: str = "Run the cell for the interactive view.",
+) -> str:
     with data.lock:
         trace = next(reversed(data.traces.values()), None)
         notes = [*data.notices.values(), *(trace.notices if trace else ())]
-    notes.append("A static summary. Run the cell for the interactive view.")
+    notes.append(f"A static summary. {advice}")
     return (
         f'<div class="scalewidget-summary"><p><b>{escape(summary_line(data))}</b></p>'
+        + "".join(map(_finding, findings[:MAX_FINDINGS]))
         + (_table(trace) if trace else "<p>No forward pass had been captured yet.</p>")
         + "".join(f"<p><small>{escape(note)}</small></p>" for note in notes)
         + "</div>"
     )
+
+
+def _finding(finding: Finding) -> str:
+    head = ", ".join([finding.severity.title(), *when(finding)])
+    return f"<p><b>{head}:</b> {escape(finding.message)}</p>"
 
 
 def _rows(trace: Trace) -> dict[str, int]:

@@ -1,0 +1,174 @@
+"""The `scalewidget` command. Only `probe` imports torch, so the rest start at once."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from . import __version__
+from .data.files.folder import as_path
+from .data.finding import Finding, when
+from .data.progress import progress
+
+if TYPE_CHECKING:
+    from .run import Run
+
+FOUND_FAULT, BAD_INPUT, INTERRUPTED = 1, 2, 130
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return options.command(options)
+    except (OSError, ValueError) as error:
+        print(f"scalewidget: {_printable(str(error))}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="scalewidget",
+        description="See the scale of every tensor in a PyTorch model, and what is going wrong.",
+    )
+    parser.add_argument("--version", action="version", version=f"scalewidget {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, work: object, text: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        added.set_defaults(command=work)
+        return added
+
+    probe = command("probe", _probe, "run one pass of a Hugging Face model, and write a report")
+    report = command("report", _report, "write a stored run as one offline HTML file")
+    check = command("check", _check, "print a stored run's findings, and fail on an error")
+    probe.add_argument(
+        "model", metavar="MODEL", help="a name on the hub, or a saved model's folder"
+    )
+    for each in (report, check):
+        each.add_argument("run", metavar="RUN", help="a folder made by log_dir= or Run.save()")
+    for each in (probe, report):
+        each.add_argument(
+            "-o", "--output", default="report.html", metavar="FILE", help="default: %(default)s"
+        )
+    text = probe.add_mutually_exclusive_group()
+    text.add_argument("--text", action="append", help="text to run; default: a bundled sample")
+    text.add_argument("--dataset", metavar="PATH", help="a txt, csv, json(l) or parquet file")
+    probe.add_argument("--batch-size", type=_count, default=4, metavar="N", help="default: 4")
+    probe.add_argument("--seq-len", type=_count, default=64, metavar="N", help="default: 64")
+    probe.add_argument("--dtype", choices=_DTYPES, default="auto", help="default: as saved")
+    probe.add_argument("--device", default="cpu", help="default: cpu")
+    probe.add_argument("--no-backward", action="store_true", help="run the forward pass alone")
+    probe.add_argument("--save", metavar="RUN", help="also store the probe in this run folder")
+    check.add_argument("--strict", action="store_true", help="fail on a warning too")
+    check.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    check.epilog = "Exit status: 0 passed, 1 failed, 2 the run could not be read or is empty."
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"needs a whole number of at least 1, not {text!r:.40}")
+    return int(text)
+
+
+def _probe(options: argparse.Namespace) -> int:
+    output = _output(options.output)
+    with progress(f"Loading {_printable(options.model)}"):
+        from .batches.pretrained import load_pretrained
+        from .data.records import Notice
+        from .tracker import Tracker
+
+        loaded = load_pretrained(options.model, options.dtype, options.device, options.batch_size)
+    if loaded.tokenizer is None and (options.text or options.dataset):
+        raise ValueError(f"{options.model} takes no text. Leave out --text and --dataset.")
+    with progress("Measuring one pass"):
+        tracker = Tracker(
+            loaded.model,
+            loaded.tokenizer,
+            inputs=loaded.inputs,
+            texts=options.text,
+            dataset_path=options.dataset,
+            batch_size=options.batch_size,
+            seq_len=options.seq_len,
+            backward=not options.no_backward,
+        )
+        tracker._data.add(*(Notice(text, text) for text in loaded.notices))
+        tracker.detach()
+    _write(tracker.run, output)
+    if options.save:
+        tracker.run.save(options.save)
+    return 0
+
+
+def _report(options: argparse.Namespace) -> int:
+    output = _output(options.output)
+    _write(_load(options.run), output)
+    return 0
+
+
+def _check(options: argparse.Namespace) -> int:
+    run = _load(options.run)
+    if not run.steps:
+        raise ValueError(f"{options.run} holds no steps yet, so there is nothing to check.")
+    findings = run.findings()
+    if options.json:
+        print(json.dumps([asdict(finding) for finding in findings], indent=2))
+    _describe(run, None if options.json else findings)
+    failing = ("error", "warning") if options.strict else ("error",)
+    return FOUND_FAULT if any(finding.severity in failing for finding in findings) else 0
+
+
+def _load(path: str) -> Run:
+    with progress(f"Reading {_printable(path)}"):
+        from .run import Run
+
+        return Run.load(path)
+
+
+def _output(name: str) -> Path:
+    """Checked before the slow work, not after."""
+    path = as_path(name, "--output")
+    nearest = next(parent for parent in path.parents if parent.exists())
+    if path.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise ValueError(f"Can't write the file {path}. Give -o a name such as report.html.")
+    return path
+
+
+def _write(run: Run, output: Path) -> None:
+    run.save_html(output)
+    _describe(run, run.findings())
+    _say(f"Wrote {output} ({output.stat().st_size / 1e6:.1f} MB).")
+
+
+def _describe(run: Run, findings: Sequence[Finding] | None) -> None:
+    for text in run._data.notices.values():
+        print(f"notice: {_printable(text)}", file=sys.stderr)
+    if findings is None:
+        return
+    for finding in findings:
+        where = ", ".join(filter(None, [*when(finding), finding.id or finding.module]))
+        _say(f"{finding.severity} [{finding.kind}] {where}".rstrip())
+        _say(f"  {finding.message}")
+    counts = Counter(finding.severity for finding in findings)
+    total = ", ".join(f"{count} {word}{'s' * (count > 1)}" for word, count in counts.items())
+    _say(f"{repr(run).removeprefix('<Run of ').removesuffix('>')}. {total or 'No findings'}.")
+
+
+def _say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(_printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def _printable(text: str) -> str:
+    """Names come from models and files, and must not steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

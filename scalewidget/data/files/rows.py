@@ -1,0 +1,280 @@
+"""Records to a stream's rows, and back. `docs/run-format.md` has the table of kinds."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..blocks import Block, Columns
+from ..layout import Layout
+from ..points import NO_STEP
+from ..records import (
+    ABSENT,
+    Histogram,
+    Incident,
+    ModelInfo,
+    Notice,
+    OptimizerInfo,
+    Placement,
+    Scalar,
+    Shard,
+    Status,
+    Vector,
+)
+from ..run_data import Record
+from ..table import Table
+from ..trace import Trace
+from . import traces
+from .folder import MAX_RANKS
+from .stream import WINDOW, Row, Window, batch_bytes
+from .traces import all_typed, dotted, index, one_of, to_json, typed
+
+#: For each kind of series, its values in a row: a fixed number, and so many for each name.
+SERIES = {
+    "scalar": (1, 0),
+    "vector": (0, 1),
+    "ratio": (0, 2),
+    "rms": (0, 2),
+    "row": (0, 1),
+    "bucket": (1, 2),
+}
+#: Of each of these kinds, only the latest row counts.
+LATEST = ("model", "optimizers", "status")
+EVENTS = ("notice", "incident", "histogram")
+MAX_STEP = 2**53
+_OUTCOMES = ("captured", "replayed", "not_reproduced", "not_replayed", "update")
+_SCALAR = Columns(Layout(("",)), {})
+
+
+class Encoder:
+    """Encodes one stream. It remembers which layouts the stream has declared."""
+
+    def __init__(self, placement: Placement) -> None:
+        self._placement = placement
+        self._layouts: dict[Layout, int] = {}
+        self._declared = 0
+        self._trace: Trace | None = None
+
+    def start(self) -> Row:
+        rank, ranks, _ = self._placement
+        return Row("start", detail=to_json({"rank": rank, "ranks": ranks}))
+
+    def rows(self, records: Iterable[Record]) -> Iterator[Row]:
+        for record in records:
+            match record:
+                case Scalar():
+                    yield Row("scalar", record.step, record.metric, values=(record.value,))
+                case Vector():
+                    yield from self._vector(record)
+                case Trace():
+                    yield from self._trace_rows(record)
+                case Placement():
+                    self._placement = record
+                    self._layouts.clear()
+                case _:
+                    yield _event_row(record)
+
+    def table_rows(self, metric: str, table: Table) -> Iterator[Row]:
+        """History as memory holds it: with its module totals, and thinned where it is old."""
+        layout, points = Layout(tuple(table.columns)), table.read()
+        number = yield from self._declare(layout)
+        for at, (first, last, steps, values) in enumerate(zip(*points, strict=True)):
+            if at < table.thinned_rows:
+                numbers = np.concatenate([[last], steps, values])
+                yield Row("bucket", int(first), metric, number, numbers)
+            elif layout.names != ("",):
+                numbers = np.where(steps == NO_STEP, ABSENT, values)
+                yield Row("row", int(first), metric, number, numbers)
+            elif steps[0] != NO_STEP:
+                yield Row("scalar", int(first), metric, values=values)
+
+    def _declare(self, layout: Layout) -> Any:
+        if layout not in self._layouts:
+            if len(self._layouts) >= 1024:
+                self._layouts.clear()
+            detail = {"names": layout.names, "aliases": layout.aliases, "shards": self._shards()}
+            yield Row("layout", layout=self._declared, detail=to_json(detail))
+            self._layouts[layout] = self._declared
+            self._declared += 1
+        return self._layouts[layout]
+
+    def _shards(self) -> dict[str, tuple[int, int]]:
+        return {name: (s.piece, s.pieces) for name, s in self._placement.shards.items()}
+
+    def _vector(self, vector: Vector) -> Iterator[Row]:
+        step, metric, layout, values, over = vector
+        number = yield from self._declare(layout)
+        kind, trace = "vector", self._trace
+        if over is not None:
+            kind, values = "ratio", np.concatenate([values, over])
+        elif metric == "activation_rms" and trace is not None and trace.step == step:
+            # Ranks can be pooled only with the number of elements behind each value.
+            outputs = (trace.fwd[trace.outputs[path]] for path in layout.names)
+            counts = [stats.finite if stats else 0 for stats in outputs]
+            kind, values = "rms", np.concatenate([values, counts])
+        yield Row(kind, step, metric, number, values)
+
+    def _trace_rows(self, trace: Trace) -> Iterator[Row]:
+        self._trace = trace
+        detail = {
+            "origin": trace.origin,
+            "keep": trace.keep,
+            "notices": trace.notices,
+            "shards": self._shards(),
+        }
+        yield Row("structure", trace.step, detail=traces.pack_structure(trace))
+        yield Row("stats", trace.step, detail=traces.pack_stats(trace))
+        yield Row("trace", trace.step, values=(trace.loss_scale,), detail=to_json(detail))
+
+
+def _event_row(record: Record) -> Row:
+    detail: dict[str, Any]
+    match record:
+        case Histogram(step, name, edges, counts):
+            return Row("histogram", step, name, values=np.concatenate([edges, counts]))
+        case Notice(key, text):
+            return Row("notice", name=key, detail=to_json({"text": text}))
+        case Incident():
+            detail = {"outcome": record.outcome, "reason": record.reason, "ranks": record.ranks}
+            return Row("incident", record.step, detail=to_json(detail))
+        case OptimizerInfo():
+            detail = {"names": record.names, "eps": record.eps, "unheld": record.unheld}
+            return Row("optimizers", record.step, detail=to_json(detail))
+        case ModelInfo():
+            detail = {"name": record.name, "dtypes": record.dtypes, "devices": record.devices}
+            detail |= {"parameters": record.parameters, "trainable": record.trainable}
+            return Row("model", detail=to_json(detail))
+        case Status():
+            detail = {"overhead": record.overhead, "interval": record.interval}
+            return Row("status", detail=to_json(detail))
+    raise TypeError(f"a {type(record).__name__} has no stored form")
+
+
+def batches(rows: Iterable[Row]) -> Iterator[bytes]:
+    """Batches of about a window each. A trace has its own, so that it can be read alone."""
+    held: list[Row] = []
+    size = 0
+    for row in rows:
+        if held and (row.kind == "structure" or (size > WINDOW and held[0].kind != "structure")):
+            yield batch_bytes(held)
+            held, size = [], 0
+        held.append(row)
+        size += 64 + 8 * len(row.values) + len(row.detail)
+        if row.kind == "trace":
+            yield batch_bytes(held)
+            held, size = [], 0
+    if held:
+        yield batch_bytes(held)
+
+
+def read_start(row: Row) -> Placement:
+    detail = json.loads(row.detail)
+    ranks = index(detail["ranks"], MAX_RANKS + 1)
+    return Placement(index(detail["rank"], ranks), ranks)
+
+
+@functools.lru_cache(maxsize=256)
+def read_layout(detail: bytes) -> Columns:
+    stored = json.loads(detail)
+    names = tuple(map(dotted, typed(stored["names"], list)))
+    if len(set(names)) < len(names):
+        raise ValueError("a layout repeats a name")
+    aliases = tuple((dotted(name), index(at, len(names))) for name, at in stored["aliases"])
+    return Columns(_shared(Layout(names, aliases)), _read_shards(stored["shards"]))
+
+
+@functools.lru_cache(maxsize=256)
+def _shared(layout: Layout) -> Layout:
+    """Equal layouts as one object, which works out its modules once for all ranks."""
+    return layout
+
+
+def _read_shards(stored: Mapping[str, list]) -> dict[str, Shard]:
+    return {
+        name: Shard(index(piece, pieces), index(pieces, MAX_RANKS + 1))
+        for name, (piece, pieces) in stored.items()
+    }
+
+
+def read_blocks(window: Window, layouts: Mapping[int, Columns]) -> Iterator[Block]:
+    """Each metric's rows in the order written, cut wherever their kind or layout changes."""
+    rows = window.rows_of(*SERIES)
+    rows = rows[np.argsort(window.name_codes[rows], kind="stable")]
+    keys = np.stack([window.name_codes[rows], window.kind_codes[rows], window.layouts[rows]])
+    for run in np.split(rows, 1 + np.flatnonzero(np.diff(keys).any(0))) if len(rows) else ():
+        kind, _, metric, number, *_ = window.row(run[0])
+        columns = _SCALAR if kind == "scalar" else layouts[number]
+        fixed, each = SERIES[kind]
+        if columns.layout.names:
+            values = window.matrix(run, fixed + each * len(columns.layout.names))
+            block = Block(metric, kind, columns, window.steps[run], values)
+            if kind == "bucket":
+                _check_buckets(block)
+            yield block
+
+
+def _check_buckets(block: Block) -> None:
+    first, last = block.steps[:, None], block.values[:, :1]
+    steps = block.values[:, 1 : 1 + len(block.columns.layout.names)]
+    inside = (steps == NO_STEP) | ((first <= steps) & (steps <= last))
+    if not (inside.all() and ((first <= last) & (last < MAX_STEP)).all()):
+        raise ValueError("a thinned point lies outside its bucket")
+
+
+def read_trace(window: Window, at: int) -> tuple[Trace, dict[str, Shard]]:
+    """The trace whose last row is `at`, and the shards that its parameters are."""
+    structure, stats, row = map(window.row, range(at - 2, at + 1))
+    if (structure.kind, stats.kind) != ("structure", "stats"):
+        raise ValueError("a trace lacks one of its parts")
+    detail, fields = json.loads(row.detail), traces.unpack_structure(structure.detail)
+    trace = Trace(
+        step=row.step,
+        **fields,
+        **traces.unpack_stats(stats.detail, len(fields["nodes"])),
+        origin=one_of(detail["origin"], "probe", "step", "replay"),
+        loss_scale=float(row.values[0]),
+        keep=typed(detail["keep"], bool),
+        notices=all_typed(detail["notices"], str),
+    )
+    return trace, _read_shards(detail["shards"])
+
+
+def is_kept(row: Row) -> bool:
+    return typed(json.loads(row.detail)["keep"], bool)
+
+
+def read_event(row: Row) -> Record:
+    """A row of one of the kinds in `LATEST` and `EVENTS`."""
+    if row.kind == "histogram":
+        edges, counts = np.split(np.asarray(row.values), [len(row.values) // 2 + 1])
+        if len(edges) != len(counts) + 1:
+            raise ValueError("a histogram's edges don't match its counts")
+        return Histogram(row.step, row.name, edges, counts)
+    detail = json.loads(row.detail)
+    match row.kind:
+        case "notice":
+            return Notice(row.name, typed(detail["text"], str))
+        case "incident":
+            outcome, reason = one_of(detail["outcome"], *_OUTCOMES), typed(detail["reason"], str)
+            return Incident(row.step, outcome, reason, all_typed(detail["ranks"], int))
+        case "optimizers":
+            names, unheld = all_typed(detail["names"], str), all_typed(detail["unheld"], str)
+            return OptimizerInfo(row.step, names, _number(detail["eps"]), unheld)
+        case "model":
+            return ModelInfo(
+                name=typed(detail["name"], str),
+                parameters=index(detail["parameters"], 2**63),
+                trainable=index(detail["trainable"], 2**63),
+                dtypes=all_typed(detail["dtypes"], str),
+                devices=all_typed(detail["devices"], str),
+            )
+    interval = None if detail["interval"] is None else typed(detail["interval"], int)
+    return Status("stored", _number(detail["overhead"]), interval)
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if value is not None and np.isfinite(float(value)) else None

@@ -1,0 +1,268 @@
+"""A run folder, opened: a bounded picture of it in memory, and all the rest on request.
+
+Opening reads each stream once, a window at a time, into the same thinned history that a tracker
+keeps, and decodes a spread of the traces. `refresh` does the same for what has been appended
+since. Ranks write at their own pace, so their steps are merged from the index: when one rank adds
+to a step, that step is merged again.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, groupby
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import blocks, ranks
+from ..blocks import Block
+from ..history import History
+from ..records import Histogram, Incident, Notice, Status
+from ..run_data import MAX_TRACES, Record, RunData
+from ..trace import Trace
+from . import folder
+from .index import Extents, StreamIndex, spanning
+
+#: Tensors, summed over the ranks, past which no more traces are decoded in one refresh.
+DECODED_TENSORS = 100_000
+#: Seconds for which a followed stream may stand still before it is reported.
+PATIENCE = 15.0
+
+Steps = NDArray[np.int64]
+
+
+class StoredRun:
+    def __init__(self, path: Path, following: bool = False) -> None:
+        folder.check(path)
+        self.path, self._following = path, following
+        self.data = RunData()
+        self._lock = threading.RLock()
+        self._streams: dict[folder.StreamName, StreamIndex] = {}
+        self._grew_at: dict[folder.StreamName, float] = {}
+        self._steps: Steps = np.zeros(0, np.int64)
+        self._captured: set[int] = set()
+        #: The rank that speaks for each thing of which a run holds only one: the lowest.
+        self._speakers: dict[object, int] = {}
+        self.data.add(self._status(Status()))
+        self.refresh()
+
+    @property
+    def steps(self) -> list[int]:
+        return self._steps.tolist()
+
+    @property
+    def captured_steps(self) -> list[int]:
+        with self._lock:
+            return sorted(self._captured)
+
+    @property
+    def streams(self) -> list[StreamIndex]:
+        """By rank, and each rank's oldest first."""
+        with self._lock:
+            return [self._streams[name] for name in sorted(self._streams)]
+
+    def refresh(self) -> None:
+        """Takes in what has been written since the last call."""
+        with self._lock:
+            names = folder.streams(self.path)
+            if self._streams.keys() - names:
+                raise ValueError(f"{self.path} has been replaced since it was read. Load it again.")
+            for name in set(names) - self._streams.keys():
+                self._streams[name] = StreamIndex(self.path, name)
+            changes = _Changes()
+            self._put(self._read(changes))
+            self._apply(changes)
+
+    def trace(self, step: int) -> Trace:
+        with self._lock:
+            latest = {s.name.rank: s for s in self.streams if step in s.traces}
+            parts = {rank: stream.trace(step) for rank, stream in latest.items()}
+        size = max(stream.ranks for stream in latest.values())
+        return parts[0][0] if size == 1 else ranks.merge_traces(parts, size)
+
+    def history(
+        self,
+        names: Collection[str] | None,
+        metrics: Collection[str] | None,
+        steps: Collection[int] | None,
+    ) -> History:
+        """Every stored point of these series, at these steps."""
+        history = History(bounded=False)
+        (low, high), chosen = _selection(steps)
+        with self._lock:
+            streams = self.streams
+            known = {metric for s in streams for chunk in s.chunks for metric in chunk.extents}
+            wanted = {m: (low, high) for m in known if metrics is None or m in metrics}
+            alone = (stream.blocks(wanted) for stream in streams if stream.ranks == 1)
+            found = chain(chain.from_iterable(alone), self._merged(wanted))
+            kept = (b if b.kind == "bucket" else b.take(chosen(b.steps)) for b in found)
+            for block in blocks.gathered(block for block in kept if len(block.steps)):
+                blocks.put(history, block, names)
+        return history
+
+    def _read(self, changes: _Changes) -> Iterator[Block]:
+        """Gives the blocks that need no merging, and notes all else in `changes`."""
+        for stream in self.streams:
+            size = stream.size
+            try:
+                for news in stream.advance():
+                    changes.steps.append(news.steps)
+                    changes.captured.update(news.captured)
+                    self.data.add(*self._merged_events(stream, news.events))
+                    if stream.ranks == 1:
+                        yield from news.blocks
+                    else:
+                        changes.extents = spanning([changes.extents, news.extents])
+            except (OSError, ValueError) as error:
+                changes.error = error  # what came before it is not read again, so it goes in first
+                return
+            if stream.size != size or stream.name not in self._grew_at:
+                self._grew_at[stream.name] = time.monotonic()
+
+    def _put(self, found: Iterable[Block]) -> None:
+        for block in blocks.gathered(found):
+            with self.data.lock:
+                blocks.put(self.data.history, block)
+                self.data.reach(int(block.steps.min()))
+                self.data.reach(int(block.last_steps.max()))
+
+    def _apply(self, changes: _Changes) -> None:
+        self._put(self._merged(changes.extents))
+        if changes.steps:
+            self._steps = np.unique(np.concatenate([self._steps, *changes.steps]))
+        self._captured |= changes.captured
+        self._load_traces(changes.captured)
+        notices = [n for n in self._notices() if self.data.notices.get(n.key, "") != n.text]
+        if notices or changes.steps:
+            self.data.add(*notices)  # also tells the listeners of the history
+        if changes.error:
+            raise changes.error
+
+    def _merged_events(self, stream: StreamIndex, events: list[Record]) -> list[Record]:
+        merged: list[Record] = []
+        for event in events:
+            if isinstance(event, Incident):
+                other = self.data.incidents.get(event.step) if stream.ranks > 1 else None
+                merged.append(ranks.merge_incidents(other, event) if other else event)
+                continue
+            if not isinstance(event, Notice):
+                key = event.name if isinstance(event, Histogram) else type(event)
+                if self._speakers.setdefault(key, stream.name.rank) < stream.name.rank:
+                    continue
+                self._speakers[key] = stream.name.rank
+            merged.append(self._status(event) if isinstance(event, Status) else event)
+        return merged
+
+    def _status(self, status: Status) -> Status:
+        return replace(status, state="following" if self._following else "stored")
+
+    def _merged(self, wanted: Extents) -> Iterator[Block]:
+        """The history of the streams that are one rank of several, a slab of steps at a time."""
+        streams = [stream for stream in self.streams if stream.ranks > 1]
+        for slab in _slabs(streams, wanted) if streams and wanted else ():
+            found: dict[str, list[list[Block]]] = {}
+            for _, parts in groupby(streams, lambda stream: stream.name.rank):
+                own: dict[str, list[Block]] = {}
+                for block in blocks.gathered(b for part in parts for b in part.blocks(slab)):
+                    own.setdefault(block.metric, []).append(block)
+                for metric, held in own.items():
+                    found.setdefault(metric, []).append(held)
+            for by_rank in found.values():
+                yield from ranks.merge_blocks(by_rank)
+
+    def _load_traces(self, steps: set[int]) -> None:
+        """The last, the first and the kept ones; then as even a spread as time allows."""
+        if not steps:
+            return
+        kept = {step for s in self.streams for step in steps & s.traces.keys() if s.traces[step][1]}
+        ordered = sorted(steps)
+        needed = dict.fromkeys([ordered[-1], *ordered[: 2 if 0 in steps else 1], *sorted(kept)])
+        tensors = 0
+        for step in list({**needed, **dict.fromkeys(_spread(ordered))})[:MAX_TRACES]:
+            if tensors > DECODED_TENSORS and step not in needed:
+                break
+            self.data.add(trace := self.trace(step))
+            tensors += len(trace.nodes) * max(len(trace.by_rank), 1)
+
+    def _notices(self) -> Iterator[Notice]:
+        streams, now = self.streams, time.monotonic()
+        still = {
+            name for name, at in self._grew_at.items() if now - at > PATIENCE or not self._following
+        }
+        torn = [str(stream.name) for stream in streams if stream.torn and stream.name in still]
+        where = torn[0] + f" and {len(torn) - 1} more" * (len(torn) > 1) if torn else ""
+        yield Notice("torn", where and f"The last record of {where} is incomplete and was skipped.")
+        yield Notice("missing", _missing(streams, still))
+
+
+class _Changes:
+    def __init__(self) -> None:
+        self.extents: Extents = {}
+        self.steps: list[Steps] = []
+        self.captured: set[int] = set()
+        self.error: Exception | None = None
+
+
+def _missing(streams: Sequence[StreamIndex], still: Collection[folder.StreamName]) -> str:
+    """Names the ranks that fall short of the job that got furthest."""
+    started = [stream for stream in streams if stream.ranks]
+    if not started:
+        return ""
+    leader = max(started, key=lambda stream: (stream.last_step or 0, stream.name.part))
+    reached: dict[int, int] = {}
+    for stream in started:
+        reached[stream.name.rank] = max(reached.get(stream.name.rank, 0), stream.last_step or 0)
+    moving = {stream.name.rank for stream in streams if stream.name not in still}
+    last, job = leader.last_step or 0, set(range(leader.ranks)) - moving
+    facts = []
+    if absent := job - reached.keys():
+        facts.append(f"{ranks.listed(absent)} wrote nothing")
+    if behind := {rank for rank in job - absent if reached[rank] < last}:
+        step = min(reached[rank] for rank in behind)
+        facts.append(f"{ranks.listed(behind)} fell silent after step {step} of {last}")
+    if not facts:
+        return ""
+    return (
+        f"Ranks are missing, of {leader.ranks}: {'; '.join(facts)}. Losses and activations cover "
+        "the others, and norms that lack a shard are left out."
+    )
+
+
+def _slabs(streams: Sequence[StreamIndex], wanted: Extents) -> Iterator[Extents]:
+    """Ranges of steps that each cover a few chunks of any one stream."""
+    longest: dict[int, StreamIndex] = {}
+    for stream in sorted(streams, key=lambda stream: len(stream.chunks)):
+        longest[stream.name.part] = stream
+    ends = sorted(
+        max(high for _, high in chunk.extents.values())
+        for stream in longest.values()
+        for chunk in stream.chunks
+        if chunk.extents
+    )
+    per_slab = max(32 // len(streams), 2)
+    low, last = min(lo for lo, _ in wanted.values()), max(hi for _, hi in wanted.values())
+    for high in (*ends[per_slab::per_slab], last):
+        if low <= min(high, last):
+            yield {m: (max(lo, low), min(hi, high)) for m, (lo, hi) in wanted.items()}
+            low = high + 1
+
+
+def _spread(items: Sequence[int]) -> list[int]:
+    """Up to `MAX_TRACES` items or so, ordered so that any first few are evenly spaced."""
+    levels = range(1, MAX_TRACES.bit_length() + 1)
+    return [items[len(items) * n // 2**level] for level in levels for n in range(1, 2**level, 2)]
+
+
+def _selection(steps: Collection[int] | None) -> tuple[tuple[int, int], Callable]:
+    """The range that the steps lie in, and what gives the rows to keep of an array of steps."""
+    if steps is None:
+        return (0, 2**62), lambda _: slice(None)
+    if isinstance(steps, range):  # which may be far too long to list
+        ends = (steps[0], steps[-1]) if steps else (0, 0)
+        return (min(ends), max(ends)), lambda found: (found - ends[0]) % steps.step == 0
+    listed = list(steps)
+    return (min(listed, default=0), max(listed, default=0)), lambda found: np.isin(found, listed)

@@ -1,0 +1,238 @@
+"""An append-only Arrow IPC stream whose batches each end in a checksum.
+
+Nothing reaches Arrow's parser until its checksum holds. That tells a torn end, which a killed
+writer leaves and which is skipped, from damage, which has whole batches after it. Files are read
+in windows and never mapped or held open, as a network file system requires.
+"""
+
+from __future__ import annotations
+
+import re
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+SCHEMA = pa.schema(
+    [
+        ("kind", pa.string()),
+        ("step", pa.int64()),
+        ("name", pa.string()),
+        ("layout", pa.int32()),
+        ("values", pa.list_(pa.float64())),
+        ("detail", pa.binary()),
+        ("check", pa.uint64()),
+    ]
+)
+HEADER: bytes = SCHEMA.serialize().to_pybytes()
+#: Bytes read at a time, unless one batch is larger.
+WINDOW = 1 << 20
+MAX_BATCH = 1 << 28
+
+_MARKER = b"\xff\xff\xff\xff"
+_MAX_METADATA = 4096
+#: The marker, and a length of metadata under 4096 that is a multiple of 8.
+_BATCH_START = re.compile(rb"(?=\xff{4}[%s][\x01-\x0f]\0\0)" % re.escape(bytes(range(0, 256, 8))))
+_RECORD_BATCH = 3
+_NO_VALUES: NDArray[np.float64] = np.zeros(0)
+
+
+class Row(NamedTuple):
+    kind: str
+    step: int = -1
+    name: str = ""
+    layout: int = -1
+    values: NDArray[np.float64] | Sequence[float] = _NO_VALUES
+    detail: bytes = b""
+
+
+class Span(NamedTuple):
+    """Whole batches, by their place in the file."""
+
+    start: int
+    end: int
+
+
+class Damaged(ValueError):
+    def __init__(self, path: Path, why: str) -> None:
+        super().__init__(
+            f"{path} is damaged: {why}. Copy it again, or remove it to open the rest of the run."
+        )
+
+
+def batch_bytes(rows: Sequence[Row]) -> bytes:
+    kinds, steps, names, layouts, values, details = zip(*rows, strict=True)
+    offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
+    lists = pa.ListArray.from_arrays(offsets, np.concatenate(values, dtype=np.float64))
+    columns = [kinds, steps, names, layouts, lists, details, np.zeros(len(rows), np.uint64)]
+    message = pa.record_batch(columns, schema=SCHEMA).serialize().to_pybytes()[:-8]
+    if len(message) >= MAX_BATCH:
+        raise ValueError(f"a record of {len(message):,} bytes is too large to store")
+    return message + struct.pack("<Q", zlib.crc32(message))
+
+
+class Window:
+    """Consecutive batches as columns. Strings are codes into `kinds` and `names`."""
+
+    def __init__(self, path: Path, data: bytes, start: int, ends: list[tuple[int, int]]) -> None:
+        """`ends` has each batch's end in `data`, and its number of rows."""
+        self.span = Span(start, start + ends[-1][0])
+        self._ends = ends
+        try:
+            reader = pa.ipc.open_stream(HEADER + data[: ends[-1][0]])
+            table = reader.read_all()
+            table.validate(full=True)
+            table = table.drop_columns("check").combine_chunks()
+        except (pa.ArrowException, OSError) as error:
+            raise Damaged(path, f"Arrow rejects it ({str(error)[:100]})") from None
+        kinds, steps, names, layouts, values, self._details = (c.chunk(0) for c in table.columns)
+        if any(column.null_count for column in (*table.columns, values.values)):
+            raise Damaged(path, "it holds nulls")
+        self.kinds, self.kind_codes = _coded(kinds)
+        self.names, self.name_codes = _coded(names)
+        self.steps: NDArray[np.int64] = steps.to_numpy()
+        self.layouts: NDArray[np.int32] = layouts.to_numpy()
+        self._offsets, self._values = values.offsets.to_numpy(), values.values.to_numpy()
+
+    def rows_of(self, *kinds: str) -> NDArray[np.intp]:
+        wanted = np.array([kind in kinds for kind in self.kinds])
+        return np.flatnonzero(wanted[self.kind_codes])
+
+    def row(self, at: int) -> Row:
+        return Row(
+            self.kinds[self.kind_codes[at]],
+            int(self.steps[at]),
+            self.names[self.name_codes[at]],
+            int(self.layouts[at]),
+            self._values[self._offsets[at] : self._offsets[at + 1]].copy(),
+            self._details[at].as_py(),
+        )
+
+    def matrix(self, rows: NDArray[np.intp], width: int) -> NDArray[np.float64]:
+        """The values of rows that must each have `width` of them."""
+        starts = self._offsets[rows]
+        if (self._offsets[rows + 1] - starts != width).any():
+            raise ValueError("a row has the wrong number of values")
+        return np.lib.stride_tricks.sliding_window_view(self._values, width)[starts]
+
+    def spans_of(self, rows: NDArray[np.intp]) -> list[Span]:
+        """The batch that holds each row."""
+        edges = [self.span.start, *(self.span.start + end for end, _ in self._ends)]
+        batches = np.searchsorted(np.cumsum([count for _, count in self._ends]), rows, "right")
+        return [Span(edges[i], edges[i + 1]) for i in batches]
+
+
+def _coded(strings: pa.Array) -> tuple[list[str], NDArray[np.int32]]:
+    coded = pc.dictionary_encode(strings)
+    return coded.dictionary.to_pylist(), coded.indices.to_numpy()
+
+
+def windows(path: Path, start: int, size: int) -> Iterator[Window]:
+    """The whole batches from `start` to `size`. What is left after the last is a torn end."""
+    with path.open("rb") as file:
+        start = start or _header_size(path, file.read(8 + _MAX_METADATA))
+        while 0 < start < size:
+            data = _read(file, start, min(WINDOW, size - start))
+            needed, _ = _measure(data, 0)
+            if len(data) < needed <= size - start:
+                data = _read(file, start, needed)
+            ends = _whole_batches(data)
+            if not ends:
+                if size - start > MAX_BATCH or _first_batch(_read(file, start, size - start)):
+                    raise Damaged(path, f"the record at byte {start:,} fails its checksum")
+                return
+            yield Window(path, data, start, ends)
+            start += ends[-1][0]
+
+
+def window_at(path: Path, span: Span) -> Window:
+    """Batches that were read before."""
+    try:
+        with path.open("rb") as file:
+            data = _read(file, span.start, span.end - span.start)
+    except FileNotFoundError:
+        data = b""
+    ends = _whole_batches(data)
+    if not ends or span.start + ends[-1][0] != span.end:
+        raise ValueError(f"{path} has been changed or removed since it was read. Load it again.")
+    return Window(path, data, span.start, ends)
+
+
+def last_windows(path: Path, count: int) -> Iterator[Window]:
+    """The batches that lie wholly in the last `count` bytes."""
+    size, start = path.stat().st_size, 0
+    if count < size:
+        with path.open("rb") as file:
+            found = _first_batch(_read(file, size - count, count))
+        start = size - count + found if found else size
+    return windows(path, start, size)
+
+
+def _read(file: BinaryIO, start: int, count: int) -> bytes:
+    file.seek(start)
+    return file.read(count)
+
+
+def _header_size(path: Path, head: bytes) -> int:
+    """0 if the writer was killed before it had written the header."""
+    size = 8 + int.from_bytes(head[4:8], "little")
+    begun = _MARKER.startswith(head[:4]) and len(head) < size <= 8 + _MAX_METADATA
+    if begun or (len(head) < _MAX_METADATA and not any(head)):
+        return 0
+    try:
+        if pa.ipc.read_schema(pa.py_buffer(head[:size])).equals(SCHEMA):
+            return size
+    except (pa.ArrowException, OSError, EOFError):
+        pass
+    raise Damaged(path, "it does not start as a run's stream does")
+
+
+def _measure(data: bytes, at: int) -> tuple[int, int]:
+    """The bytes and rows of the batch that starts here, or zeros if none does.
+
+    It reads Arrow's `Message` flatbuffer directly, since pyarrow tells neither without the body,
+    and would inflate a compressed body to any size.
+    """
+    unpack = struct.unpack_from
+    try:
+        marker, metadata, root = unpack("<4sII", data, at)
+        message = at + 8 + root
+        kind, header, body = unpack("<3H", data, message - unpack("<i", data, message)[0] + 6)
+        size = 8 + metadata + unpack("<Q", data, message + body)[0]
+        batch = message + header + unpack("<I", data, message + header)[0]
+        fields, _, length = unpack("<3H", data, batch - unpack("<i", data, batch)[0])
+        (rows,) = unpack("<Q", data, batch + length)
+        plain = data[message + kind] == _RECORD_BATCH and fields == 10  # a fourth is compression
+    except (struct.error, IndexError):
+        return 0, 0
+    fits = metadata <= _MAX_METADATA and 0 < 8 * rows < size <= MAX_BATCH
+    return (size, rows) if marker == _MARKER and plain and fits else (0, 0)
+
+
+def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[tuple[int, int]]:
+    view = memoryview(data)
+    ends: list[tuple[int, int]] = []
+    while len(ends) != most:
+        size, rows = _measure(data, at)
+        end = at + size
+        if not size or end > len(data):
+            break
+        if zlib.crc32(view[at : end - 8]) != struct.unpack_from("<Q", data, end - 8)[0]:
+            break
+        ends.append((end, rows))
+        at = end
+    return ends
+
+
+def _first_batch(data: bytes) -> int | None:
+    """Where the first whole batch after the first byte starts."""
+    starts = (match.start() for match in _BATCH_START.finditer(data, 1))
+    candidates = islice((at for at in starts if _measure(data, at)[0]), 16)
+    return next((at for at in candidates if _whole_batches(data, at, most=1)), None)
