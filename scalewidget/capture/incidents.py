@@ -43,7 +43,7 @@ class Incidents:
             except Exception as error:  # the user's model, in a call that the user did not make
                 obstacle = f"the replay raised {type(error).__name__}"
             else:
-                outcome = "replayed" if _recurred(trace, step) else "not_reproduced"
+                outcome = "replayed" if _recurred(trace, step, passes) else "not_reproduced"
                 self._data.add(trace, Incident(step.number, outcome))  # type: ignore[arg-type]
                 return
         self.capture_next = True
@@ -69,13 +69,14 @@ class Incidents:
         return ""
 
 
-def _recurred(trace: Trace, step: Step) -> bool:
+def _recurred(trace: Trace, step: Step, passes: list[HeldPass]) -> bool:
     """Whether the replay went wrong wherever the step did, as far as the model is concerned.
 
-    The gradients held from the step are fed in again, so they alone prove nothing about a loss
-    that the model computed.
+    The gradients held from the step are fed in again, so they alone prove nothing about what
+    the model returned.
     """
-    if not all(math.isfinite(loss.value) for loss in step.returned_losses):
+    bad_loss = not all(math.isfinite(loss.value) for loss in step.returned_losses)
+    if bad_loss or any(held.bad_outputs() for held in passes):
         results = [trace.fwd[root] for root in trace.roots]
     elif step.unclipped is not None and not all_finite(step.unclipped.measured.value):
         results = [s for n, s in zip(trace.nodes, trace.bwd, strict=True) if n.kind == "parameter"]

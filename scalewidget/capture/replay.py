@@ -27,6 +27,8 @@ from .values import map_tensors, tensors_in
 #: Inputs and output gradients held for one step. Past it the step can't be replayed.
 MAX_HELD_BYTES = 512 * 2**20
 MAX_HELD_PASSES = 4096
+#: Outputs held for one step, to tell a fault of the loss from one of the model that doesn't recur.
+MAX_OUTPUT_BYTES = 64 * 2**20
 
 _IMMUTABLE = (numbers.Number, str, bytes, enum.Enum, range, torch.dtype, torch.device, np.generic)
 
@@ -36,7 +38,7 @@ class HeldPass:
 
     __slots__ = (
         *("__weakref__", "autocast", "batch_size", "call", "gradients", "hook", "loss"),
-        *("micro_batch", "module", "random", "summed", "training"),
+        *("micro_batch", "module", "outputs", "random", "summed", "training"),
     )
 
     def __init__(self, module: nn.Module, micro_batch: int) -> None:
@@ -49,6 +51,8 @@ class HeldPass:
         self.autocast: list[tuple[str, torch.dtype]] = []
         #: By output: what backward brought, None if it was too big to hold.
         self.gradients: dict[int, Tensor | None] = {}
+        #: By output: its values, which share its memory, and the version that they had.
+        self.outputs: dict[int, tuple[Tensor, int | None]] = {}
         self.hook: weakref.ref[_OutputHook] | None = None
         self.loss: Pending[float] | None = None
         #: The model already divided its loss among the micro-batches.
@@ -59,6 +63,15 @@ class HeldPass:
     def dropped(self) -> bool:
         """No backward came, and none can."""
         return not self.gradients and (self.hook is None or self.hook() is None)
+
+    def bad_outputs(self) -> bool:
+        """Whether an output that backward went through is known to have held NaN or +inf."""
+        with private.unobserved():
+            return any(
+                private.version_of(values) == version and not (values < torch.inf).all()
+                for position, (values, version) in self.outputs.items()
+                if position in self.gradients
+            )
 
 
 class _OutputHook:
@@ -85,7 +98,7 @@ class Holder:
         #: Whether a backward pass is under way, and whether it has reached any of the passes.
         self.open = False
         self.reached = False
-        self._bytes = 0
+        self._bytes = self._output_bytes = 0
 
     def hold(self, held: HeldPass, args: tuple, kwargs: dict, devices: set[torch.device]) -> None:
         """Call as the pass begins."""
@@ -111,6 +124,16 @@ class Holder:
                 hook = _OutputHook(self, held, position, anchor.output_nr)
                 node.register_prehook(hook)
                 held.hook = held.hook or weakref.ref(hook)
+                self._hold_output(held, position, tensor)
+
+    def _hold_output(self, held: HeldPass, position: int, tensor: Tensor) -> None:
+        if self.obstacle or type(tensor) is not Tensor or not tensor.is_floating_point():
+            return
+        size = _size(tensor)
+        if tensor.layout is torch.strided and self._output_bytes + size <= MAX_OUTPUT_BYTES:
+            self._output_bytes += size
+            with private.unobserved():
+                held.outputs[position] = tensor.detach(), private.version_of(tensor)
 
     def arrived(self, held: HeldPass, position: int, gradient: Tensor) -> None:
         self.reached = True
@@ -123,7 +146,7 @@ class Holder:
     def give_up(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
         for held in self.passes:
-            held.call, held.gradients = None, dict.fromkeys(held.gradients)
+            held.call, held.outputs, held.gradients = None, {}, dict.fromkeys(held.gradients)
 
     def finished(self) -> list[HeldPass]:
         """The passes that backward went through."""
@@ -133,6 +156,7 @@ class Holder:
         self.passes = [held for held in self.passes if not held.dropped]
         kept = [(held.call, held.gradients) for held in self.passes]
         self._bytes = sum(map(_size, tensors_in(kept)))
+        self._output_bytes = sum(map(_size, tensors_in([held.outputs for held in self.passes])))
 
     def _fits(self, tensor: Tensor) -> bool:
         self._bytes += _size(tensor)
@@ -174,7 +198,11 @@ def replay(tree: ModelTree, passes: list[HeldPass], step: int, scale: float) -> 
     """The trace that capturing the step would have given, but for ops outside the model."""
     meter = Meter()
     gradients: list[Tensor | None] = []
-    with side_pass(tree, meter, explicit=False) as recorder, torch.enable_grad():
+    with (
+        private.with_torch_function(),
+        side_pass(tree, meter, explicit=False) as recorder,
+        torch.enable_grad(),
+    ):
         for _, micro_batch in groupby(passes, lambda held: held.micro_batch):
             arrivals = []
             for held in micro_batch:

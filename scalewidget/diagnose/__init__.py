@@ -1,14 +1,9 @@
-"""Records to findings. Private."""
+"""Records to findings. Private.
 
-from __future__ import annotations
+Each rule is a file of pure functions, with its thresholds at the top. `Diagnosis` feeds the rules
+what is new and remembers what they found; `causes` makes one finding of those that share a cause.
+"""
 
-from ..data.finding import Finding
-from ..data.run_data import RunData
+from .diagnosis import Diagnosis
 
-
-class Diagnosis:
-    def __init__(self, data: RunData) -> None:
-        self._data = data
-
-    def findings(self) -> list[Finding]:
-        return []
+__all__ = ["Diagnosis"]

@@ -1,0 +1,89 @@
+"""`vanishing_gradient` and `exploding_gradient`: the gradient's size across the layers.
+
+A layer's gradient is the L2 norm of that of its output. The first layers are taken together, by
+their largest, so that a branch that is scaled down on purpose does not count.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from ..data.finding import Finding
+from .flow import Flow
+from .wording import at_node, common_module, line, named, number, place
+
+VANISHING, EXPLODING = "vanishing_gradient", "exploding_gradient"
+#: The gradient of the first layers, over that of the last.
+VANISHES_BELOW, EXPLODES_ABOVE = 1e-4, 2e3
+MIN_LAYERS = 4
+#: The first layers are this share of them, and at least two.
+FIRST_SHARE = 0.1
+#: One op is named if it makes this share of the change, on a log scale.
+CLIFF_SHARE = 0.5
+#: It is looked for between layers whose gradients differ by this share.
+STEP_SHARE = 0.1
+
+
+def findings(flow: Flow) -> list[Finding]:
+    layers = [
+        (calls[0], norm)
+        for calls in flow.layers.values()
+        if (norm := max(_gradient(flow, i) for i in calls))
+    ]
+    if len(layers) < MIN_LAYERS:
+        return []
+    rows, norms = zip(*layers, strict=True)
+    ratio = max(norms[: max(2, int(FIRST_SHARE * len(norms)))]) / norms[-1]
+    if VANISHES_BELOW <= ratio <= EXPLODES_ABOVE:
+        return []
+    vanishes = ratio < 1
+    kind, verb = (VANISHING, "shrinks") if vanishes else (EXPLODING, "grows")
+    factor = 1 / ratio if vanishes else ratio
+    change = f"The gradient {verb} {number(factor)}× from the last layer to the first"
+    # The envelope ignores branches whose gradient is smaller than that of the trunk.
+    envelope = [*accumulate(norms, max)] if vanishes else [*accumulate(norms[::-1], max)][::-1]
+    gains = {
+        i: _gain(flow, i, vanishes)
+        for (first, last), ends in zip(pairwise(rows), pairwise(envelope), strict=True)
+        if max(ends) >= min(ends) * factor**STEP_SHARE
+        for i in range(first + 1, last + 1)
+    }
+    cliff = max(gains, key=gains.__getitem__, default=None)
+    if cliff is not None and gains[cliff] >= factor**CLIFF_SHARE:
+        node = flow.nodes[cliff]
+        message = (
+            f"{change}, {number(gains[cliff])}× of it at {named(node)}{line(node)}. "
+            "Check the scale of that op's weights and inputs."
+        )
+        return [at_node(kind, "warning", flow.trace, cliff, "bwd", message)]
+    module = common_module(flow.nodes[i].module for i in rows[1:-1])
+    message = (
+        f"{change}, step by step across the {len(rows)} layers of {place(module)}. Use an "
+        "initialisation that keeps the variance, normalisation layers or residual connections."
+    )
+    finding = at_node(kind, "warning", flow.trace, rows[0], "bwd", message)
+    return [replace(finding, id=None, op=None, module=module)]
+
+
+def _gradient(flow: Flow, index: int) -> float:
+    stats = flow.bwd[index]
+    return stats.rms * math.sqrt(stats.finite) if stats is not None and stats.finite else 0.0
+
+
+def _gain(flow: Flow, index: int, vanishes: bool) -> float:
+    """How much one op's backward shrinks, or grows, the gradient."""
+    arrived, passed = _gradient(flow, index), 0.0
+    stack, seen = [index], set()
+    while stack:
+        for p in flow.nodes[stack.pop()].producers:
+            if flow.nodes[p].kind == "parameter" or p in seen:
+                continue
+            seen.add(p)
+            passed = max(passed, _gradient(flow, p))
+            if flow.bwd[p] is None:  # inside a custom Function
+                stack.append(p)
+    if not arrived or not passed:
+        return 0.0
+    return arrived / passed if vanishes else passed / arrived

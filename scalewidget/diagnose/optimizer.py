@@ -1,0 +1,62 @@
+"""`optimizer`: weights and gradients were finite, and the update broke the weights."""
+
+from __future__ import annotations
+
+import math
+
+from ..data.finding import Finding
+from ..data.formats import FORMATS
+from ..data.layout import ancestors
+from ..data.records import OptimizerInfo
+from .flow import Flow
+from .series import Reader
+from .wording import home, number, some
+
+KIND = "optimizer"
+
+
+def finding(
+    step: int, history: Reader, optimizers: OptimizerInfo | None, flow: Flow | None
+) -> Finding | None:
+    """`flow` is of the latest trace up to this step, for the weights' dtypes."""
+    weights = history.layers("weight_norm", step - 1)
+    before, after = weights.at(step - 1), weights.at(step)
+    modules = {path for name in after for path in ancestors(name)}
+    known = (
+        {}
+        if flow is None
+        else {n: (flow.nodes[i], flow.fwd[i]) for n, i in flow.parameters.items()}
+    )
+    before |= {name: math.nan for name, (_, s) in known.items() if s and s.finite < s.numel}
+    names = [
+        name
+        for name, norm in after.items()
+        if name not in modules and not math.isfinite(norm) and math.isfinite(before.get(name, 0))
+    ]
+    if not names:
+        return None
+    dtypes = {known[name][0].dtype for name in names if name in known}
+    who = " and ".join(optimizers.names) if optimizers else "The update"
+    eps = optimizers.eps if optimizers else None
+    said = f"{who} wrote NaN or inf into {some(names)}"
+    if not math.isfinite(history.value("grad_norm", step) or 0):
+        message = (
+            f"{said}: the gradients were finite after backward, but no longer when it got them. "
+            "Check the clipping, or whatever else changes them in between."
+        )
+    elif eps == 0:
+        message = f"{said} from finite gradients: with eps=0 it divides 0 by 0. Use a positive eps."
+    elif "float16" in dtypes and eps is not None and eps < FORMATS["float16"].smallest_normal:
+        lost = "rounds to 0" if eps <= FORMATS["float16"].smallest_subnormal / 2 else "is too small"
+        message = (
+            f"{said} from finite gradients: eps={number(eps)} {lost} in float16, and so do small "
+            "squared gradients. Keep the weights in float32 and use autocast, or use bfloat16."
+        )
+    else:
+        message = (
+            f"{said} from finite gradients. Check the learning rate, the weight decay and any "
+            "optimizer state that was loaded."
+        )
+    return Finding(
+        kind=KIND, severity="error", message=message, step=step, id=names[0], module=home(names)
+    )

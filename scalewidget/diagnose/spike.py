@@ -1,0 +1,101 @@
+"""`spike`: a jump in the gradient norm or the loss, and the layer that it is concentrated in."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..data.finding import Finding
+from ..data.layout import ancestors
+from .series import Layers, Series
+from .wording import number, percent
+
+KIND = "spike"
+#: A value is compared with this many points before it, and with no fewer than the second.
+WINDOW, MIN_WINDOW = 50, 8
+#: A spike is this many times the window's median, and this many times its largest value.
+GRADIENT_JUMP, LOSS_JUMP = (10.0, 4.0), (3.0, 2.0)
+#: A module is named if it holds this share of the rise in the squared norm.
+CONCENTRATED = 0.8
+#: Jumps this few steps apart are one spike.
+SAME_SPIKE = 10
+#: After this many, a spike is reported only if it is twice the size of any before.
+MAX_SPIKES = 3
+
+
+class Jump(NamedTuple):
+    step: int
+    value: float
+    usual: float
+    in_gradient: bool
+
+    @property
+    def factor(self) -> float:
+        return self.value / self.usual
+
+
+def jumps(series: Series, since: int, in_gradient: bool) -> list[Jump]:
+    """The jumps from step `since` on. The series must begin a window earlier."""
+    steps, values = series
+    kept = np.isfinite(values) & (steps > 0)
+    steps, values = steps[kept], values[kept]
+    start = max(int(np.searchsorted(steps, since)), MIN_WINDOW)
+    if start >= len(values):
+        return []
+    over_median, over_largest = GRADIENT_JUMP if in_gradient else LOSS_JUMP
+    padded = np.concatenate([np.zeros(WINDOW), np.abs(values[:-1])])
+    largest = sliding_window_view(padded[start:], WINDOW).max(axis=1)
+    found = []
+    for i in start + np.flatnonzero(values[start:] > over_largest * largest):
+        window = values[max(i - WINDOW, 0) : i]
+        usual = float(np.median(window))
+        # A loss that changes sign has no scale for a ratio.
+        if window.min() >= 0 and values[i] > over_median * usual > 0:
+            found.append(Jump(int(steps[i]), float(values[i]), usual, in_gradient))
+    return found
+
+
+def is_news(jump: Jump, known: Sequence[Jump]) -> bool:
+    if any(abs(jump.step - other.step) <= SAME_SPIKE for other in known):
+        return False
+    return len(known) < MAX_SPIKES or jump.factor > 2 * max(other.factor for other in known)
+
+
+def finding(jump: Jump, gradients: Layers) -> Finding:
+    """`gradients` must begin a window before the jump."""
+    module, share = _concentration(jump.step, gradients) if jump.in_gradient else ("", 0.0)
+    where = f", {percent(share)} of it in {module}" if module else ""
+    message = (
+        f"The {'gradient norm' if jump.in_gradient else 'loss'} jumped {number(jump.factor)}× to "
+        f"{number(jump.value)}{where}. Look at that step's batch; if it recurs, clip gradients or "
+        "lower the learning rate."
+    )
+    return Finding(
+        kind=KIND,
+        severity="warning",
+        message=message,
+        step=jump.step,
+        module=module,
+        direction="bwd" if jump.in_gradient else None,
+    )
+
+
+def _concentration(step: int, gradients: Layers) -> tuple[str, float]:
+    """The innermost module that holds most of the rise, and its share."""
+    norms = gradients.at(step)
+    modules = {path for name in norms for path in ancestors(name)}
+    unit = max(norms.values(), default=0) or 1
+    rises = dict.fromkeys(modules | {""}, 0.0)
+    for name in norms.keys() - modules:
+        before = gradients.between(name, step - WINDOW, step - 1)
+        before = before[np.isfinite(before)]
+        usual = float(np.median(before)) if len(before) else 0.0
+        for path in ancestors(name):
+            rises[path] += max((norms[name] / unit) ** 2 - (usual / unit) ** 2, 0)
+    if not rises[""]:
+        return "", 0.0
+    module = max((path for path in rises if rises[path] >= CONCENTRATED * rises[""]), key=len)
+    return module, rises[module] / rises[""]
