@@ -46,7 +46,7 @@ def test_from_the_wheel(from_wheel, tmp_path, no_node):
 
 
 def test_from_a_git_url(environment, tmp_path, no_node):
-    programs = environment("git", TORCH, f"scalewidget[jupyterlab] @ git+{ROOT.as_uri()}")
+    programs = environment("git", TORCH, f"git+{ROOT.as_uri()}", "jupyterlab")
     check(programs, programs, tmp_path, no_node)
 
 
