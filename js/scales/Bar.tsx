@@ -39,6 +39,9 @@ export function Bar({ reading, direction, y, layout }: BarProps) {
   return (
     <g class={`sw-bar sw-${direction}`} data-mask={reading.mask || undefined}>
       {value > 0 && <rect class="sw-bar-fill" x={left} y={y - 4} width={end - left} height={8} />}
+      {inside && Number.isNaN(value) && (
+        <path class="sw-bar-band" d={`M${within(inside[0])} ${y}H${within(inside[1])}`} />
+      )}
       {span && <path class="sw-bar-span" d={spanPath(x(span[0]), x(span[1]), y, left, right)} />}
       {ticks.length > 0 && (
         <path class="sw-bar-inside" d={ticks.map((size) => `M${x(size)} ${y}h0`).join("")} />

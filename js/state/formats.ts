@@ -1,4 +1,4 @@
-/** The limits of floating-point formats, by torch's names for them. */
+/** The limits of floating-point formats, by torch's names for them, widest first. */
 export interface NumberFormat {
   label: string;
   max: number;
@@ -23,13 +23,11 @@ export const FORMATS: ReadonlyMap<string, NumberFormat> = new Map([
   ["float4_e2m1fn", format("FP4 E2M1", 6, 0, 1)],
 ]);
 
-/** The format that most of these dtypes are in. */
-export function commonestFormat(dtypes: readonly string[]): string {
-  const counts = new Map<string, number>();
-  for (const dtype of dtypes) {
-    if (FORMATS.has(dtype)) counts.set(dtype, (counts.get(dtype) ?? 0) + 1);
-  }
-  return [...counts].sort((a, b) => b[1] - a[1])[0]?.[0] ?? "float32";
+/** The format with the least range that a tenth of these dtypes are in: autocast mixes several. */
+export function narrowestFormat(dtypes: readonly string[]): string {
+  const common = (name: string): boolean =>
+    dtypes.filter((dtype) => dtype === name).length > dtypes.length / 10;
+  return [...FORMATS.keys()].findLast(common) ?? "float32";
 }
 
 export function formatNamed(name: string): NumberFormat {

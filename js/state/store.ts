@@ -1,6 +1,6 @@
 /** The state that the views and the inspector share. One store serves all views of a widget. */
 import { batch, computed, signal } from "@preact/signals";
-import { commonestFormat, formatNamed } from "./formats";
+import { formatNamed, narrowestFormat } from "./formats";
 import { defaultExpanded } from "./opening";
 import { lineage, parentOf } from "./paths";
 import type { Metric, View } from "./protocol";
@@ -37,10 +37,10 @@ export class Store {
   /** Unlike `trace`, this stays the same while steps run the same ops. */
   readonly structure = computed(() => this.trace.value?.structure);
 
-  /** The chosen format, else the one that most activations are in, which follows autocast. */
+  /** The chosen format, else the narrowest that many activations are in. */
   readonly shownFormat = computed<string>(() => {
     const ops = this.structure.value?.nodes.filter(({ kind }) => kind === "activation") ?? [];
-    return this.format.value ?? commonestFormat(ops.map(({ dtype }) => dtype));
+    return this.format.value ?? narrowestFormat(ops.map(({ dtype }) => dtype));
   });
 
   readonly limits = computed(() => formatNamed(this.shownFormat.value));
