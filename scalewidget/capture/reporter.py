@@ -3,6 +3,11 @@
 from __future__ import annotations
 
 import os
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
 
 import psutil
 import torch
@@ -14,6 +19,8 @@ from ..measure import Meter
 from .steps import Step, all_finite
 from .user_scalars import UserScalars
 
+#: Quick steps are reported this many seconds' worth at a time: the code is then hot in the cache.
+_BATCH_SECONDS = 0.05
 #: The loss that backward starts from is taken as scaled when it is this much larger than the
 #: loss it was made from.
 _SCALED_RATIO = 64
@@ -26,8 +33,11 @@ SCALED = (
 class Reporter:
     def __init__(self, data: RunData, meter: Meter) -> None:
         self._data, self._meter = data, meter
-        self.scalars = UserScalars(meter)
-        self._waiting: list[Step] = []
+        self._scalars = UserScalars(meter)
+        self._waiting: deque[Step] = deque()
+        self._flushing = threading.RLock()
+        self._batch_ends = 0.0
+        self._timer: threading.Timer | None = None
         self._weights_finite = True
         #: Whether results lag behind their step, as they do on an accelerator.
         self.asynchronous = False
@@ -38,10 +48,19 @@ class Reporter:
 
     def step(self, step: Step) -> None:
         """A step may be reported again, once another optimizer has added to it."""
-        if step not in self._waiting:
-            self._waiting.append(step)
         self.asynchronous = not step.ready
-        self.flush()
+        self._waiting.append(step)
+        if self.asynchronous or step.captured or time.monotonic() > self._batch_ends:
+            self.flush()
+        elif self._timer is None:
+            self._timer = threading.Timer(4 * _BATCH_SECONDS, self._flush_late)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def record(self, values: Mapping[str, Any], step: int) -> None:
+        with self._flushing:
+            self._scalars.add(values, step)
+            self._flush_scalars()
 
     def system(self, step: Step, seconds: float, devices: set[torch.device]) -> None:
         facts = {"batch_size": step.batch_size, "step_time": seconds, "memory": _memory(devices)}
@@ -63,11 +82,28 @@ class Reporter:
         self.flush()
 
     def flush(self) -> None:
-        if scalars := self.scalars.take_ready():
+        with self._flushing:
+            self._flush_scalars()
+            self._flush_steps()
+        self._batch_ends = time.monotonic() + _BATCH_SECONDS
+
+    def _flush_late(self) -> None:
+        """For the last steps of a loop, which no later step will flush."""
+        self._timer = None
+        if not self.asynchronous:
+            with self._flushing:
+                self._flush_steps()
+
+    def _flush_scalars(self) -> None:
+        if scalars := self._scalars.take_ready():
             self._data.add(*scalars)
+
+    def _flush_steps(self) -> None:
         while self._waiting and self._waiting[0].ready:
-            step = self._waiting.pop(0)
-            self._data.add(*step.records(with_loss=not self.scalars.has(step.number, "loss")))
+            step = self._waiting.popleft()
+            if self._waiting and self._waiting[0] is step:
+                continue
+            self._data.add(*step.records(with_loss=not self._scalars.has(step.number, "loss")))
             self._check_weights(step)
             if step.returned_losses and step.scale is None:
                 loss, started = abs(step.loss or 0), abs(step.backward_loss or 0)

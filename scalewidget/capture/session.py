@@ -274,8 +274,7 @@ class Session(intercept.Watcher):
         return self._stepper.latest
 
     def record(self, values: Mapping[str, Any], step: int | None) -> None:
-        self._stepper.reporter.scalars.add(values, self.latest_step if step is None else step)
-        self._stepper.reporter.flush()
+        self._stepper.reporter.record(values, self.latest_step if step is None else step)
 
     @contextmanager
     def capture(self) -> Iterator[None]:

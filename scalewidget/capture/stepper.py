@@ -30,6 +30,7 @@ PARTIAL = (
 )
 #: Until an optimizer shows up, a model this small has its weights copied in case none does.
 _SMALL_MODEL = 4_000_000
+_STATUS_SECONDS = 0.2
 #: Stands for an optimizer's id in a step that none of them ended.
 _NO_OPTIMIZER = 0
 
@@ -55,6 +56,7 @@ class Stepper:
         #: The optimizers under way: the parameters, and what each holds of them.
         self._acting: dict[int, tuple[list[Tensor], Groups]] = {}
         self._manual = False
+        self._status_due = 0.0
         self._ended_at = time.perf_counter()
         self.look_at_model()
 
@@ -75,6 +77,8 @@ class Stepper:
     def settle(self) -> None:
         self._report_interrupted()
         self.reporter.resolve()
+        if self._current is not None:
+            self._report_status()
 
     def show(self, recorder: Recorder, step: int) -> None:
         """Adds a trace of a step that is not over."""
@@ -175,10 +179,12 @@ class Stepper:
         self._budget.stop()  # this is mostly a wait for the user's own kernels
         self._meter.resolve()
         self._budget.start()
-        self.reporter.flush()
         if recorder is None:
-            self.incidents.check(step, done, passes.holder.obstacle)
+            if not step.finite:
+                self.reporter.flush()
+                self.incidents.check(step, done, passes.holder.obstacle)
         else:
+            self.reporter.flush()
             step.captured = True
             trace = recorder.trace(step.number)
             self.reporter.check_scaling(trace)
@@ -198,5 +204,11 @@ class Stepper:
             self.reporter.system(step, seconds, self.devices)
             if self._updates.partial:
                 self.reporter.notice("partial", PARTIAL)
-        if step.captured or step.number < 16 or not step.number % 16:
-            self._data.add(Status("tracking", budget.overhead, budget.interval))
+        if step.captured or self._ended_at > self._status_due:
+            self._report_status()
+
+    def _report_status(self) -> None:
+        self._status_due = self._ended_at + _STATUS_SECONDS
+        status = Status("tracking", self._budget.overhead, self._budget.interval)
+        if status != self._data.status:
+            self._data.add(status)

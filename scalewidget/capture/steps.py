@@ -139,7 +139,8 @@ class Step:
 
 
 def all_finite(norms: Norms) -> bool:
-    return math.isfinite(norms.max(initial=0))
+    # On every step, numpy's reductions cost more to start than this does to run.
+    return math.isfinite(sum(norms.tolist())) or bool(np.isfinite(norms).all())
 
 
 def trace_records(trace: Trace) -> list[Record]:

@@ -91,8 +91,9 @@ class Updates:
                 self._eps = eps if self._eps is None else min(self._eps, eps)
 
     def close(self) -> None:
-        self._copied = None
-        self._copies.close()
+        if self._copied is not None:
+            self._copied = None
+            self._copies.close()
 
     def _chosen(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
         copied = set(self._copied or ())

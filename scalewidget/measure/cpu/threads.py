@@ -23,7 +23,7 @@ _FIRST_PROCESS = os.getpid()
 
 
 def run(worker: Any, job_address: int, numel: int) -> None:
-    """Returns when the job is finished. The GIL is released meanwhile."""
+    """Returns when the job is finished. Big ones release the GIL meanwhile."""
     # A forked child inherits OpenMP's list of threads but not the threads, and would hang.
     if numel >= _WORTH_SHARING and os.getpid() == _FIRST_PROCESS:
         threads, parallel = torch.get_num_threads(), _openmp_parallel()
@@ -31,12 +31,13 @@ def run(worker: Any, job_address: int, numel: int) -> None:
             # Always the whole team: for a smaller one, OpenMP would end the spare threads.
             parallel(worker.address, job_address, threads, 0)
             return
-    _plain_call(worker.address)(job_address)
+    _plain_call(worker.address, numel < _WORTH_SHARING)(job_address)
 
 
 @functools.cache
-def _plain_call(address: int) -> Any:
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address)
+def _plain_call(address: int, keep_gil: bool) -> Any:
+    """A small job is over sooner than the GIL could be won back."""
+    return (ctypes.PYFUNCTYPE if keep_gil else ctypes.CFUNCTYPE)(None, ctypes.c_void_p)(address)
 
 
 @functools.cache

@@ -1,0 +1,136 @@
+"""What tracking costs: a full capture, and training with the widget at its default settings.
+
+Each contender trains its own copy of the model, and they take turns. Pass names to run only some:
+`python -m benchmarks.overhead capture mlp`.
+"""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+from scalewidget import ScaleWidget, Tracker
+
+from . import workloads
+from .harness import Report, Samples, interleave, timed
+from .workloads import Workload
+
+
+def captured_pass(workload: Workload) -> None:
+    with Tracker(workload.model) as tracker, tracker.capture():
+        workload.forward_backward()
+
+
+def peak_of_a_pass(captured: bool) -> int:
+    workload = workloads.distilgpt2()
+    run = (lambda: captured_pass(workload)) if captured else workload.forward_backward
+    return workloads.peak_memory(run)
+
+
+def in_new_process(captured: bool) -> Callable[[], float]:
+    def run() -> float:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(peak_of_a_pass, (captured,))
+
+    return run
+
+
+def capture(report: Report) -> None:
+    workload = workloads.distilgpt2()
+    contenders = {
+        "plain": timed(workload.forward_backward),
+        "captured": timed(lambda: captured_pass(workload)),
+    }
+    times = interleave(contenders, rounds=15)
+    report.add("distilgpt2 forward and backward", times["plain"], "s")
+    report.add("  with a full capture", times["captured"] / times["plain"], at_most=1.15)
+    peaks = interleave({str(c): in_new_process(c) for c in (False, True)}, rounds=3, warmup=0)
+    report.add("  its peak memory", peaks["True"] / peaks["False"], at_most=1.1)
+
+
+def training(report: Report, label: str, build: Callable[[], Workload], turn: int, limit: float):
+    """Runs until the third capture after step 1, `turn` steps at a time.
+
+    The widget's thread works during both contenders' turns, so the part of its time that fell in
+    the untracked turns is moved to the tracked side.
+    """
+    plain, tracked = build(), build()
+    for workload in (plain, tracked):
+        workload.step()
+    widget = ScaleWidget(tracked.model)
+    background = 0.0
+    charge = widget._publisher._charge
+
+    def count(seconds: float) -> None:
+        nonlocal background
+        background += seconds if untracked_turn else 0
+        charge(seconds)
+
+    widget._publisher._charge, untracked_turn = count, False
+    totals = {"plain": 0.0, "tracked": 0.0}
+    ratios, steps = [], 0
+    while len(widget._data.traces) < 4:
+        took = {}
+        for name in sorted(totals, reverse=len(ratios) % 2 == 1):
+            untracked_turn = name == "plain"
+            took[name] = timed((plain if untracked_turn else tracked).step, calls=turn)() * turn
+            totals[name] += took[name]
+        ratios.append(took["tracked"] / took["plain"])
+        steps += turn
+    ratio = (totals["tracked"] + background) / (totals["plain"] - background)
+    report.add(f"{label} step", Samples([totals["plain"] / steps * 1e3]), "ms")
+    report.add(f"  with the widget, over all {steps} steps", Samples([ratio]), at_most=limit)
+    report.add("  turn by turn", Samples(ratios))
+    status = widget._data.status
+    print(f"  captured steps {widget.run.captured_steps}; the header says {status.overhead:.1%}")
+    widget.close()
+
+
+def distilgpt2(report: Report) -> None:
+    training(report, "distilgpt2", workloads.distilgpt2, turn=1, limit=1.03)
+
+
+def mlp(report: Report) -> None:
+    training(report, "MLP", workloads.mlp, turn=100, limit=1.25)
+
+
+def long_run(report: Report, steps: int = 100_000) -> None:
+    """A model with 300 parameter tensors."""
+    workload = workloads.mlp(layers=150, width=4, batch_size=1)
+    workload.optimizer.param_groups[0]["foreach"] = True
+    workload.step()
+    ScaleWidget(workloads.mlp().model).close()  # loads the libraries
+    gc.collect()
+    process = psutil.Process()
+    before = process.memory_info().rss
+    widget, blocks, peak = ScaleWidget(workload.model), [], 0
+    for _ in range(100):
+        start = time.perf_counter()
+        for _ in range(steps // 100):
+            workload.step()
+        blocks.append(time.perf_counter() - start)
+        peak = max(peak, process.memory_info().rss)
+    report.add(
+        f"Memory added by {steps:,} steps", Samples([(peak - before) / 1e6]), "MB", at_most=200
+    )
+    report.add(
+        "  step time, last tenth over first",
+        Samples(blocks[-10:]) / Samples(blocks[:10]),
+        at_most=1.1,
+    )
+    size = sum(map(len, widget._snapshot["frames"])) / 1e6
+    report.add("  the widget's snapshot", Samples([size]), "MB")
+    widget.close()
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (capture, mlp, distilgpt2, long_run)}
+    result = Report()
+    for name in sys.argv[1:] or parts:
+        parts[name](result)
+    sys.exit(result.exit_code)
