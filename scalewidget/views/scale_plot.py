@@ -166,21 +166,23 @@ def _axes(labels: list[str], title: str, xlabel: str, low: float, high: float) -
 
 def _bands(ax: Axes, nodes: Sequence[Node]) -> None:
     """Shades every other numbered block, such as `h.0`, `h.2`, …"""
-    blocks = (re.match(r"(.*?\.)??\d+(?=\.|$)", node.module) for node in nodes)
+    matches = (re.match(r"(.*?\.)??\d+(?=\.|$)", node.module) for node in nodes)
+    blocks = [found and found[0] for found in matches]
     row, shaded = -0.5, False
-    for block, members in groupby(found and found[0] for found in blocks):
+    for block, members in groupby(blocks):
         rows = len(list(members))
         shaded = block is not None and not shaded
-        if shaded:
+        if shaded and rows < len(nodes):
             ax.axhspan(row, row + rows, color=_BAND, linewidth=0, zorder=0)
         row += rows
 
 
 def _limits(ax: Axes, limits: Sequence[Limit]) -> None:
-    """The wider format's names face outwards and the other's inwards, so they can't collide."""
+    """The wider format's names face outwards and the other's inwards, where there is room."""
     for value, label, wide in limits:
         ax.axvline(value, color=_MUTED, linewidth=0.7, dashes=(4, 2) if wide else (1, 2), zorder=1)
-        rightwards = wide == (value > 1)
+        place = ax.transLimits.transform((math.log2(value), 0))[0]
+        rightwards = place < 0.11 or (place < 0.95 and wide == (value > 1))
         ax.text(
             value,
             1,
