@@ -33,7 +33,7 @@ TIME_CLICK = """async (target, wanted) => {
 
 BOXES = {
     "Opening a block": "decoder.block.0",
-    "Opening its layers": "decoder.block.0.layer",
+    "Opening a layer in it": "decoder.block.0.layer.1",
 }
 
 

@@ -5,7 +5,8 @@ import { Card } from "./Card";
 import type { ColourScale } from "./colour";
 import { looksOf, savedNotes, stackOf, subtitleOf, titleOf, wireText } from "./labels";
 import type { Marks, Relation } from "./marks";
-import { HEADER, type Picture, type PlacedStrand, type Rect } from "./place";
+import type { Picture } from "./place";
+import { HEADER, type PlacedStrand, type Rect } from "./place-box";
 import { type Gauge, readCard } from "./readings";
 import type { Item } from "./tree";
 

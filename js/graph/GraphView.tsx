@@ -55,7 +55,10 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
   const flow = picture?.plan.scene.tree.flow;
   const [metric, theme, search] = [store.metric.value, store.theme.value, store.search.value];
   const direction = state.direction.value ?? (trace.bwd.some(Boolean) ? "bwd" : "fwd");
-  const gauge = flow && { flow, trace, direction, metric };
+  const gauge = useMemo(
+    () => flow && { flow, trace, direction, metric },
+    [flow, trace, direction, metric],
+  );
   const first = store.run.value.traces[0] ?? trace;
   const scale = useMemo(
     () => colourScale([first, trace], direction, metric, theme),
@@ -68,7 +71,14 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
     () => picture && marksOf(picture, selection, found),
     [picture, selection, found],
   );
-  const [saved, cursor] = [state.saved.value, { key: state.anchor.value, id: state.cursorId }];
+  const [saved, anchor] = [state.saved.value, state.anchor.value];
+  // The run changes several times a second, mostly with no new trace.
+  const drawing = useMemo(() => {
+    const cursor = { key: anchor, id: state.cursorId };
+    return (
+      picture && gauge && marks && <Drawing {...{ picture, gauge, scale, marks, saved, cursor }} />
+    );
+  }, [picture, gauge, scale, marks, saved, anchor]);
   const notice = error
     ? `The graph could not be laid out: ${error.message}`
     : noticeOf(trace, picture);
@@ -86,11 +96,9 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
         </div>
       )}
       <div class="sw-graph-pane" ref={paneElement} aria-busy={!picture && !error}>
-        {picture && gauge && marks ? (
+        {picture && gauge ? (
           <>
-            <Viewport {...{ state, picture, hover }}>
-              <Drawing {...{ picture, gauge, scale, marks, saved, cursor }} />
-            </Viewport>
+            <Viewport {...{ state, picture, hover }}>{drawing}</Viewport>
             <Hovered {...{ hover, picture, gauge, saved, pane }} />
           </>
         ) : (

@@ -74,7 +74,7 @@ function Breadcrumb({ state }: { state: GraphState }) {
   return (
     <nav class="sw-graph-crumbs" aria-label="Module in focus">
       {crumb(null, state.store.run.value.status?.model.name || "Whole graph")}
-      {trail.map((box) => crumb(box, box.path.slice(box.path.lastIndexOf(".") + 1)))}
+      {trail.map((box) => crumb(box, box.title))}
     </nav>
   );
 }

@@ -1,7 +1,7 @@
 /** Pan and zoom: the picture's point p is at `p * zoom + (x, y)` in the pane. */
 import { signal } from "@preact/signals";
 import type { Size } from "../ui/useSize";
-import type { Rect } from "./place";
+import type { Rect } from "./place-box";
 import type { Point } from "./wire-path";
 
 export const MARGIN = 14;
@@ -29,7 +29,10 @@ export class Camera {
   }
 
   fit(): void {
-    this.centre(clamp(zoomToFit(this.picture, this.pane), LEAST_ZOOM, 1), true);
+    this.centre(
+      clamp(zoomToFit(this.picture, this.pane), LEAST_ZOOM, Math.max(this.base, 1)),
+      true,
+    );
   }
 
   /** Moves the picture. False if it could not move at all. */

@@ -59,7 +59,7 @@ export function paintAt({ stops }: ColourScale, share: number): { fill: string; 
     return Math.round(from + (to - from) * (at % 1));
   });
   const [r = 0, g = 0, b = 0] = rgb.map((value) => (value / 255) ** 2.2);
-  const isLight = 0.2126 * r + 0.7152 * g + 0.0722 * b > 0.2;
+  const isLight = 0.2126 * r + 0.7152 * g + 0.0722 * b > 0.26;
   return { fill: `rgb(${rgb.join(",")})`, ink: isLight ? "#1c1917" : "#fff" };
 }
 

@@ -71,8 +71,11 @@ export function recurrent(steps: number): Structure {
   const e = new Example();
   let state = e.input();
   const weight = e.parameter("cell.weight");
-  for (let i = 0; i < steps; i++) state = e.op("", "tanh", e.op("cell", "linear", state, weight));
-  return e.finish(e.op("", "sum", state));
+  const states = Array.from({ length: steps }, () => {
+    state = e.op("", "tanh", e.op("cell", "linear", state, weight));
+    return state;
+  });
+  return e.finish(e.op("", "stack", ...states));
 }
 
 /** Seeded random ops in random modules, each reading up to two of the `reach` tensors before it. */

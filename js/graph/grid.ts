@@ -70,10 +70,18 @@ export function buildGrid(level: Level): Grid {
       weights.set(link, Math.max(weights.get(link) ?? 0, pull(strand, tail, head, columns)));
     });
   }
+  // Wires cross every border in the same order, so that they don't braid from box to box.
+  const wires = [...new Set(level.strands.map(({ wire }) => wire))].sort(
+    (a, b) => Number(a.kind === "weight") - Number(b.kind === "weight") || a.id - b.id,
+  );
+  const borders = [0, columns - 1]
+    .map((column) => wires.flatMap(({ id }) => named.get(`${id} ${column}`)?.index ?? []))
+    .filter((ports) => ports.length > 1);
   const dot = [
     'digraph{rankdir=LR;splines=none;nodesep=0.1;node[shape=box,label="",fixedsize=true,height=0.1]',
     ...slots.map(({ index, item }) => (item ? `${index}[height=0.5]` : index)),
     ...[...weights].map(([link, weight]) => `${link}[weight=${weight}]`),
+    ...borders.map((ports) => `{rank=same;${ports.join("->")}[weight=1]}`),
     "}",
   ].join("\n");
   return { level, slots, columns, routes, dot };

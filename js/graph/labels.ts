@@ -4,7 +4,7 @@ import { groupBy } from "../state/groupBy";
 import type { Trace } from "../state/trace";
 import { formatBytes, formatInteger } from "../ui/format";
 import type { Flow } from "./flow";
-import type { Sizes } from "./place";
+import type { Sizes } from "./place-box";
 import { savedBy, shapeLeaving } from "./readings";
 import type { Scene, Strand, Wire } from "./scene";
 import type { Item } from "./tree";
@@ -55,7 +55,8 @@ export function savedNotes(flow: Flow, trace: Trace, item: Item): string[] {
 /** What follows an open box's title. */
 export function subtitleOf(flow: Flow, item: Item, notes: readonly string[]): string {
   const what = item.kind === "module" ? flow.structure.modules.get(item.path) : countOf(item);
-  return [what?.slice(0, LONGEST_TITLE), ...notes].filter(Boolean).join(" · ");
+  const news = what && !item.title.endsWith(what) && what.slice(0, LONGEST_TITLE);
+  return [news, ...notes].filter(Boolean).join(" · ");
 }
 
 /** A shape is written where it changes: not after a card whose main input had the same. */

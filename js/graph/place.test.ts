@@ -6,7 +6,8 @@ import type { Structure } from "../state/trace";
 import { Example, recurrent, tangle, transformer } from "./examples.fixture";
 import { buildFlow } from "./flow";
 import { readPlain } from "./grid";
-import { type Picture, place, type Rect, type Sizes } from "./place";
+import { type Picture, place } from "./place";
+import type { Rect, Sizes } from "./place-box";
 import { makePlan, type Solver } from "./plan";
 import { MOST_ITEMS } from "./scene";
 import { buildTree, type Item } from "./tree";
@@ -130,4 +131,17 @@ test("a box that Graphviz does not finish stays folded", async () => {
   const plan = await makePlan(treeOf(transformer(2)), () => true, null, slow);
   expect(plan.refused.map(({ path }) => path)).toEqual(["h.0", "h.1"]);
   expect(plan.scene.levels.map(({ box }) => box.path)).not.toContain("h.0");
+});
+
+test("the states that one op gathers share a lane", async () => {
+  const { grids } = await makePlan(
+    treeOf(recurrent(20)),
+    (box) => box.kind === "repeat",
+    null,
+    solve,
+  );
+  const columns = groupBy(grids[1]?.grid.slots ?? [], ({ column }) => `${column}`);
+  expect(columns.size).toBeGreaterThan(40);
+  // A card, the shared weight, and the gathered states.
+  expect(Math.max(...[...columns.values()].map(({ length }) => length))).toBe(3);
 });

@@ -5,7 +5,10 @@
 import type { Vertex } from "./grad-fns";
 import { boxesAround, type Item, newItem, type Tree } from "./tree";
 
-/** What leaves one card. A weight that is used further on travels apart from the card's result. */
+/**
+ * What leaves one card. A weight that is used further on travels apart from the card's result.
+ * Results that one card gathers from many, as `stack` does, join the wire of the first of them.
+ */
 export interface Wire {
   id: number;
   source: Item;
@@ -43,6 +46,7 @@ export interface Scene {
 
 /** The most items on screen at once. */
 export const MOST_ITEMS = 1500;
+const MOST_SEPARATE_INPUTS = 4;
 
 export function buildScene(tree: Tree, isOpen: (box: Item) => boolean, focus: Item | null): Scene {
   const top: Level = {
@@ -99,6 +103,18 @@ function addOutside({ flow, leaves }: Tree, focus: Item, cards: Map<number, Item
   return { before: neighbours("sources"), after: neighbours("targets") };
 }
 
+/** The vertices that read the results of many cards. */
+function findGatherers(vertices: readonly Vertex[], cards: ReadonlyMap<number, Item>): Set<number> {
+  const gatherers = new Set<number>();
+  vertices.forEach(({ sources }, vertex) => {
+    if (sources.length <= MOST_SEPARATE_INPUTS) return;
+    const results = sources.filter((source) => vertices[source]?.role !== "parameter");
+    if (new Set(results.map((source) => cards.get(source))).size > MOST_SEPARATE_INPUTS)
+      gatherers.add(vertex);
+  });
+  return gatherers;
+}
+
 function addStrands(
   vertices: readonly Vertex[],
   cards: ReadonlyMap<number, Item>,
@@ -112,6 +128,7 @@ function addStrands(
     for (let at = holders.get(card); at?.depth; at = holders.get(at.box)) chain.push(at.box);
     return chain;
   };
+  const gatherers = findGatherers(vertices, cards);
   vertices.forEach(({ targets, stop, role }, vertex) => {
     const source = cards.get(vertex);
     for (const target of targets) {
@@ -119,12 +136,14 @@ function addStrands(
       if (!source || !sink || source === sink) continue;
       if (!inside.has(vertex) && !inside.has(target)) continue;
       const kind = stop ? "stopped" : role === "parameter" ? "weight" : "gradient";
-      const wire = wires.get(kind + source.key) ?? { id: wires.size, source, kind, vertex };
-      wires.set(kind + source.key, wire);
-      wire.vertex = vertex;
+      const gathered = kind !== "weight" && gatherers.has(target);
+      const name = gathered ? `${kind} into ${sink.key}` : `${kind} from ${source.key}`;
+      const wire = wires.get(name) ?? { id: wires.size, source, kind, vertex };
+      wires.set(name, wire);
+      if (wire.source === source) wire.vertex = vertex;
       const add = (from: Item | null, to: Item | null) => {
         const level = holders.get((from ?? to) as Item) as Level;
-        const key = `${wire.id} ${to ? `to ${to.key}` : `out of ${level.box.key}`}`;
+        const key = `${wire.id} from ${from?.key} to ${to?.key}`;
         let strand = strands.get(key);
         if (!strand) {
           strand = { wire, from, to, edges: [] };

@@ -27,7 +27,7 @@ test("three or more equal blocks fold", () => {
 
 test("1,000 unrolled steps fold, and open in hundreds and tens", () => {
   const { root } = treeOf(recurrent(1000));
-  expect(summary(root)).toEqual(["input", "cell, tanh ×1000", "sum", "output"]);
+  expect(summary(root)).toEqual(["input", "cell, tanh ×1000", "stack", "output"]);
   const hundreds = root.children[1]?.children;
   expect(hundreds?.length).toBe(10);
   expect(summary(hundreds?.[9])?.at(-1)).toBe("#991 – #1000 ×10");

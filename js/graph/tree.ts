@@ -102,7 +102,12 @@ function nestModules({ vertices, structure }: Flow) {
       if (open[depth + 1]?.path === path) return;
       calls.set(path, (calls.get(path) ?? 0) + 1);
       const key = `${path}@${calls.get(path)}`;
-      const box = newItem({ key, kind: "module", title: moduleTitle(path), path });
+      const box = newItem({
+        key,
+        kind: "module",
+        title: moduleTitle(path, structure.modules.get(path)),
+        path,
+      });
       open[depth]?.children.push(box);
       open.splice(depth + 1, open.length, box);
       modules.push(box);
@@ -119,8 +124,9 @@ function nestModules({ vertices, structure }: Flow) {
   return { root, modules, leaves };
 }
 
-/** A bare number says little, so it keeps its container's name: `h.3`. */
-function moduleTitle(path: string): string {
+/** A bare number says little, so it keeps its container's name (`h.3`), or gains its class. */
+function moduleTitle(path: string, className = ""): string {
+  if (/^\d+$/.test(path)) return `${path} ${className}`.trim();
   const names = path.split(".");
   return names.slice(/^\d+$/.test(names.at(-1) ?? "") ? -2 : -1).join(".");
 }

@@ -6,13 +6,18 @@ import type { Size } from "../ui/useSize";
 import { MARGIN, zoomToFit } from "./camera";
 import { solve } from "./engine";
 import { type Measure, sizesOf } from "./labels";
-import { type Picture, place, type Rect, type Sizes } from "./place";
+import { type Picture, place } from "./place";
+import type { Rect, Sizes } from "./place-box";
 import { makePlan, type Plan } from "./plan";
 import type { GraphState } from "./state";
 import { boxesAround } from "./tree";
 
 /** A picture opens at the first of these that shows all of it. The last is still legible. */
 const ZOOMS = [1, 0.92, 0.85];
+/** More cards than this fit on no screen. */
+const SCREENFUL = 150;
+/** A graph that stays small however far it is opened is drawn larger. */
+const [FEW_VERTICES, CLOSE_UP] = [16, 1.25];
 
 export function usePicture(state: GraphState, trace: Trace, pane: Size, measure: Measure | null) {
   const [tree, isOpen, focus] = [state.tree.value, state.isOpen.value, state.focus.value];
@@ -55,7 +60,9 @@ function placeAt(plan: Plan, sizes: Sizes, pane: Size, zoom: number): Picture {
 
 /** If it fits at no legible zoom, it opens at full size and scrolls. */
 function openingZoom(plan: Plan, sizes: Sizes, pane: Size): number {
-  return ZOOMS.find((zoom) => zoomToFit(placeAt(plan, sizes, pane, zoom), pane) >= zoom) ?? 1;
+  if (new Set(plan.scene.cards.values()).size > SCREENFUL) return 1;
+  const zooms = plan.scene.tree.leaves.length <= FEW_VERTICES ? [CLOSE_UP, ...ZOOMS] : ZOOMS;
+  return zooms.find((zoom) => zoomToFit(placeAt(plan, sizes, pane, zoom), pane) >= zoom) ?? 1;
 }
 
 /** Where the item with this key is, or the closed box that holds it. */

@@ -16,8 +16,7 @@ export interface Waypoint {
   left: number;
   right: number;
   y: number;
-  row: number;
-  /** The turn at the end of its row. */
+  /** Set if its row ends here. */
   turn: Turn | undefined;
 }
 
@@ -27,7 +26,7 @@ export function wirePath(start: Point, waypoints: readonly Waypoint[]): string {
   let path = `M${start.x} ${start.y}`;
   waypoints.slice(1).forEach((to, i) => {
     const from = waypoints[i] as Waypoint;
-    if (from.turn && from.row !== to.row) {
+    if (from.turn) {
       const { right, across, left } = from.turn;
       path += `H${right - RADIUS}q${RADIUS} 0 ${RADIUS} ${RADIUS}`;
       path += `V${across - RADIUS}q0 ${RADIUS} ${-RADIUS} ${RADIUS}`;

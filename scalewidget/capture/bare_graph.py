@@ -21,7 +21,7 @@ NO_VALUES = "Autograd does not keep this value. Name the tensor in params= to se
 
 
 def trace_of_tensor(root: Tensor, params: Mapping[str, Tensor]) -> Trace:
-    """Runs backward, if the graph still allows it, without freeing it or touching leaves' `.grad`."""
+    """Runs backward, if the graph still allows it, without freeing it or touching `.grad`."""
     graph, named, functions = walk([root], params)
     meter = Meter()
     # Any backward pass adds to the `.grad` of a tensor that retains it.

@@ -237,7 +237,8 @@ def test_stops_saved_tensors_and_hostile_names_in_the_download(nb, show):
     name = '<img src=x onerror=alert(1)>"];'
     widget = show(f"""net(
     lambda m, x: (m.live(m.cold(x)).exp() + m.get_submodule({name!r})(x).detach()).sum(),
-    cold=nn.Linear(8, 8).requires_grad_(False), live=nn.Linear(8, 8), **{{{name!r}: nn.Linear(8, 8)}},
+    cold=nn.Linear(8, 8).requires_grad_(False), live=nn.Linear(8, 8),
+    **{{{name!r}: nn.Linear(8, 8)}},
 ); w.expanded = ["cold"]""")
     expect(item(widget, "cold.weight")).to_contain_text("frozen")
     expect(item(widget, ":detach#0")).to_contain_text("detached")
