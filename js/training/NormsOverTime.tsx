@@ -3,7 +3,7 @@ import type { Store } from "../state/store";
 import { Chart } from "./Chart";
 import { builtInChart } from "./catalog";
 import { stateOf } from "./state";
-import "./training.css";
+import "./chart.css";
 
 const METRICS = ["grad_norm", "weight_norm", "update_ratio"];
 

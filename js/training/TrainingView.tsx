@@ -9,6 +9,8 @@ import { matcher } from "./focus";
 import { Heatmap } from "./Heatmap";
 import { setIn, stateOf, type TrainingState } from "./state";
 import "./training.css";
+import "./chart.css";
+import "./layers.css";
 
 /** A group with more charts than this starts closed, and opens this many at a time. */
 const PAGE = 12;
