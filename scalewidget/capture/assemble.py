@@ -153,8 +153,9 @@ def _node(row: Row, id_: str, module: str, producers: tuple[int, ...]) -> Node:
         dtype=row.dtype,
         producers=producers,
         requires_grad=row.requires_grad,
-        view=row.view and bool(producers),
+        view=row.view and bool(row.producers) and row.producers[0].shown,
         label=row.label,
+        indirect=not all(producer.shown for producer in row.producers),
         source=row.call.line and _source(*row.call.line),
         note=measured.reason if isinstance(measured, Unmeasured) else row.note,
     )

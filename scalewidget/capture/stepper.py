@@ -139,10 +139,10 @@ class Stepper:
         if step is None or acting is None:
             return
         parameters, groups = acting
-        self._end(step, parameters, id(optimizer))
         if step.captured or self._updates.is_new(optimizer):
             self._updates.learn(step, optimizer, groups)
             self._data.add(self._updates.info(step, parameters))
+        self._end(step, parameters, id(optimizer))
 
     def manual_step(self) -> None:
         passes = self.coming

@@ -49,7 +49,7 @@ class ModelTree:
         self.layout = Layout(())
         #: Whether a module was compiled in place, so that no op mode may be active around it.
         self.compiled_in_place = False
-        self._shape: list[object] = []
+        self._shape: list[object] | None = None
         self._positions: list[int] = []
         self.parameters()
 

@@ -44,6 +44,8 @@ class Node:
     source: Source | None = None
     #: Why the tensor could not be measured, or what else its row must say.
     note: str = ""
+    #: Rows that `include` or `exclude` left out lie between it and its producers.
+    indirect: bool = False
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
