@@ -59,12 +59,12 @@ def map_tensors(
         return value
     if type(value) in (tuple, list) and depth < _MAX_DEPTH:
         return type(value)([map_tensors(v, on_tensor, on_other, depth + 1) for v in value])
+    if type(value) is dict and depth < _MAX_DEPTH:
+        return {k: map_tensors(v, on_tensor, on_other, depth + 1) for k, v in value.items()}
     children = _children(value) if depth < _MAX_DEPTH else None
     if children is None:
         return on_other(value)
     mapped = {key: map_tensors(item, on_tensor, on_other, depth + 1) for key, item in children}
-    if type(value) is dict:
-        return mapped
     if isinstance(value, (tuple, list)):
         return getattr(type(value), "_make", type(value))(list(mapped.values()))
     if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
