@@ -24,7 +24,7 @@ EVERY = 100
 
 def rank_and_size() -> tuple[int, int]:
     """torchrun's variables stand in until the process group is there."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if private.in_process_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     known = rank.isdecimal() and size.isdecimal() and int(rank) < int(size)
@@ -81,8 +81,7 @@ def refuse_probe(model: nn.Module) -> None:
 
 
 def _collective_in(model: nn.Module) -> str:
-    grouped = torch.distributed.is_available() and torch.distributed.is_initialized()
-    for module in model.modules() if grouped else ():
+    for module in model.modules() if private.in_process_group() else ():
         if isinstance(module, DistributedDataParallel):
             return "it is wrapped in DistributedDataParallel"
         if private.is_fully_sharded(module) or _is_fsdp1(module):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-
-import torch
+from typing import Literal
 
 from ..data.records import Incident
 from ..data.run_data import RunData
 from ..data.trace import Trace
+from ..measure.torch_private import in_process_group
 from .replay import HeldPass, replay
 from .steps import Step, all_finite, trace_records
 from .tree import ModelTree
@@ -27,7 +27,7 @@ class Incidents:
 
     def check_captured(self, step: Step, trace: Trace) -> None:
         """Adds a captured step's trace to the run, for good if it shows a fault."""
-        incident = [Incident(step.number, "captured")] if self._is_new(step) else []
+        incident = [self._ranked(step, "captured")] if self._is_new(step) else []
         keep, self.capture_next = self.capture_next or bool(incident), False
         self._data.add(*trace_records(replace(trace, keep=keep)), *incident)
 
@@ -47,7 +47,15 @@ class Incidents:
                 self._data.add(trace, Incident(step.number, outcome))  # type: ignore[arg-type]
                 return
         self.capture_next = True
-        self._data.add(Incident(step.number, "not_replayed", obstacle))
+        self._data.add(self._ranked(step, "not_replayed", obstacle))
+
+    def _ranked(
+        self, step: Step, outcome: Literal["captured", "not_replayed"], reason: str = ""
+    ) -> Incident:
+        """The gradients have been reduced over the ranks by now, but the loss is this rank's."""
+        rank, ranks, _ = self._data.placement
+        own = ranks > 1 and not step.finite_loss
+        return Incident(step.number, outcome, reason, (rank,) if own else ())
 
     def _is_new(self, step: Step) -> bool:
         """Only the first of a run of bad steps counts, and none that a scaler skips."""
@@ -58,7 +66,7 @@ class Incidents:
         return not known and len(self._data.incidents) < MAX_INCIDENTS
 
     def _obstacle(self, passes: list[HeldPass]) -> str:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if in_process_group():
             return "training is distributed"
         if self._tree.compiled_in_place:
             return "the model is compiled"

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.overrides import TorchFunctionMode
 
+from ..measure import lns
 from ..measure import torch_private as private
 
 _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
@@ -83,6 +84,7 @@ class OpMode(TorchFunctionMode):
     def __init__(self, handler: Callable[[Op, Callable, tuple, dict], Any]) -> None:
         super().__init__()
         self._handler: Callable[[Op, Callable, tuple, dict], Any] | None = handler
+        self._distributed = private.in_process_group()
         self.armed = False
 
     def arm(self) -> None:
@@ -109,7 +111,9 @@ class OpMode(TorchFunctionMode):
             with self:  # opens it up, or all its ops would be one row
                 return _redispatch(func, types, args, kwargs)
         op = identify(func)
-        return func(*args, **kwargs) if op is None else self._handler(op, func, args, kwargs)
+        if op is None or (self._distributed and _in_fsdp()):
+            return func(*args, **kwargs)
+        return self._handler(op, func, args, kwargs)
 
 
 _redispatch = getattr(torch.overrides, "redispatch_function", None)
@@ -120,9 +124,24 @@ _LIBRARIES = tuple(
 )
 
 
+_FSDP = os.path.join(_LIBRARIES[0], "distributed", "fsdp", "")
+
+
+def _in_fsdp() -> bool:
+    """Its hooks move weights through buffers that are uninitialised, or still being received."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES[0]):
+        if frame.f_code.co_filename.startswith(_FSDP):
+            return True
+        frame = frame.f_back
+    return False
+
+
 def calling_line() -> tuple[CodeType, int] | None:
-    """The innermost line that is neither torch's nor ours."""
+    """The innermost line that is not torch's, xlnstorch's or ours."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and (
+        frame.f_code.co_filename.startswith(_LIBRARIES) or (lns.known and lns.is_library(frame))
+    ):
         frame = frame.f_back
     return frame and (frame.f_code, frame.f_lineno)

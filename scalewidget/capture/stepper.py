@@ -13,8 +13,9 @@ from torch.optim import Optimizer
 
 from ..data.records import Status
 from ..data.run_data import RunData
-from ..measure import Meter, Pending
+from ..measure import Meter, Pending, lns
 from .budget import Budget
+from .distributed import placement
 from .incidents import Incidents
 from .passes import Passes
 from .preserve import accelerators
@@ -66,6 +67,11 @@ class Stepper:
         self._layout = self._tree.layout
         if (info := self._tree.info()) != self._data.info:
             self._data.add(info)
+        if (
+            self._data.placement.ranks > 1
+            and (now := placement(self._tree)) != self._data.placement
+        ):
+            self._data.add(now)  # the model was sharded after the tracker was attached
 
     def restart(self) -> None:
         """Forgets the passes of the coming step."""
@@ -151,7 +157,7 @@ class Stepper:
             return  # an optimizer has already ended this step
         self._manual = True
         parameters = passes.parameters or self._tree.parameters()
-        gradients = [parameter.grad for parameter in parameters]
+        gradients = lns.gradients_of(parameters, [parameter.grad for parameter in parameters])
         received = Scaled(self._meter.norms(gradients), None)
         cleared = all(g is None for g in gradients) or (received.ready and not received.norms.max())
         if chosen := passes.step.unclipped if cleared else received:

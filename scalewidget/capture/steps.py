@@ -94,9 +94,13 @@ class Step:
         return sum(loss.number for loss in self.backward_losses) if self.backward_losses else None
 
     @property
+    def finite_loss(self) -> bool:
+        return math.isfinite((self.loss or 0) + (self.backward_loss or 0))
+
+    @property
     def finite(self) -> bool:
         """Whether the losses and the gradients that backward left are."""
-        if not math.isfinite((self.loss or 0) + (self.backward_loss or 0)):
+        if not self.finite_loss:
             return False
         return self.unclipped is None or all_finite(self.unclipped.measured.value)
 

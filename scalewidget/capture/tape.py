@@ -40,12 +40,17 @@ class Tape:
         self._writes = 0
         self._parameter_written = False
         self._parameters: dict[int, str] = {}
+        #: By name. A rank measures its own shard, even while ops are given the gathered whole.
+        self._shards: dict[str, Tensor] = {}
         self._buffers: dict[int, str] = {}
         self._indexed: object = None
 
     def index_model(self) -> None:
         parameters = self._tree.parameters()
         self._parameters = dict(zip(map(id, parameters), self._tree.layout.names, strict=True))
+        if private.in_process_group():
+            named = zip(self._tree.layout.names, parameters, strict=True)
+            self._shards = {name: p for name, p in named if private.local_shard(p) is not None}
         if self._indexed is not self._tree.layout:
             self._indexed, self._buffers = self._tree.layout, self._tree.named_buffers()
 
@@ -70,7 +75,7 @@ class Tape:
             self._hook_late(row, tensor)
             return row
         if isinstance(tensor, nn.Parameter) and (name := self._name(tensor, at, module)):
-            return self.parameter(name, tensor, at)
+            return self.parameter(name, self._shards.get(name, tensor), at)
         if name := self._buffers.get(id(tensor), ""):
             row = self._named(name, "buffer", "input", tensor, at)
         elif label:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..data.layout import Layout, ancestors
 from ..data.records import ModelInfo
-from ..measure import describe
+from ..measure import describe, lns
 from ..measure import torch_private as private
 
 
@@ -102,6 +102,7 @@ class ModelTree:
     def _index(self, root: nn.Module, slots: list[Tensor]) -> None:
         self.modules = {}
         names: dict[int, list[str]] = {}
+        shards = private.shards_behind(root.modules())
         stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", root, ())]
         while stack:
             path, module, above = stack.pop()
@@ -111,7 +112,9 @@ class ModelTree:
             self.modules.setdefault(id(module), (path, weakref.ref(module)))
             own, children = private.members(module)
             for name, parameter in own:
-                names.setdefault(id(parameter), []).append(_join(path, name))
+                names.setdefault(id(shards.get(id(parameter), parameter)), []).append(
+                    _join(path, name)
+                )
             stack += [(_join(path, n), c, (*above, id(module))) for n, c in reversed(children)]
         position = {id(parameter): i for i, parameter in enumerate(slots)}
         shown = {
@@ -127,4 +130,5 @@ class ModelTree:
 
 
 def class_name(module: nn.Module) -> str:
-    return str(vars(module).get("original_name") or type(module).__name__)
+    name = str(vars(module).get("original_name") or type(module).__name__)
+    return name.removeprefix("FSDP") if private.is_fully_sharded(module) else name

@@ -98,6 +98,10 @@ def local_shard(tensor: Tensor) -> Tensor | None:
     return None
 
 
+def in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def is_fully_sharded(module: nn.Module) -> bool:
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
@@ -139,8 +143,25 @@ def scan_modules(root: nn.Module) -> tuple[list[Any], list[object], bool]:
                 if key not in seen:
                     seen.add(key)
                     modules.append(child)
+    if shards := shards_behind(modules):
+        slots = [shards.get(id(slot), slot) for slot in slots]
     shape += map(id, slots)
     return slots, shape, compiled
+
+
+def shards_behind(modules: Iterable[Any]) -> dict[int, Tensor]:
+    """FSDP's true parameters, by the id of the gathered copy that stands in while a module runs.
+
+    Only they have the gradients, and the optimizer knows no others.
+    """
+    if "torch.distributed.fsdp" not in sys.modules or not in_process_group():
+        return {}
+    return {
+        id(held._module_info.module._parameters[held._module_info.param_name]): held.sharded_param
+        for module in filter(is_fully_sharded, modules)
+        for group in module._get_fsdp_state()._fsdp_param_groups
+        for held in group.fsdp_params
+    }
 
 
 def own_buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:

@@ -74,7 +74,7 @@ def pack_structure(trace: Trace) -> bytes:
         "nodes": [
             [
                 *(n.id, n.module, n.op, n.kind, n.shape, n.dtype, n.producers),
-                *(n.requires_grad, n.view, n.label, n.note),
+                *(n.requires_grad, n.view, n.indirect, n.label, n.note),
                 n.source and (n.source.file, n.source.line, n.source.code),
             ]
             for n in trace.nodes
@@ -95,7 +95,7 @@ def pack_structure(trace: Trace) -> bytes:
 def unpack_structure(packed: bytes) -> dict[str, Any]:
     """The keywords of a `Trace` that the structure gives."""
     stored = json.loads(_unpacked(packed))
-    nodes = tuple(_node(at, *fields[:12]) for at, fields in enumerate(stored["nodes"]))
+    nodes = tuple(_node(at, *fields[:13]) for at, fields in enumerate(stored["nodes"]))
     count = len(nodes)
     functions = tuple(_function(count, *fields[:4]) for fields in stored["functions"])
     edges = tuple(
@@ -116,7 +116,8 @@ def unpack_structure(packed: bytes) -> dict[str, Any]:
 
 
 def _node(at: int, *fields: Any) -> Node:
-    id_, module, op, kind, shape, dtype, producers, grad, view, label, note, source = fields
+    id_, module, op, kind, shape, dtype, producers = fields[:7]
+    grad, view, indirect, label, note, source = fields[7:]
     return Node(
         id=dotted(id_),
         module=dotted(module),
@@ -127,6 +128,7 @@ def _node(at: int, *fields: Any) -> Node:
         producers=tuple(index(producer, at) for producer in producers),
         requires_grad=typed(grad, bool),
         view=typed(view, bool),
+        indirect=typed(indirect, bool),
         label=typed(label, str),
         note=typed(note, str),
         source=None
