@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..measure import lns
 from ..measure import torch_private as private
 
 
@@ -69,7 +70,8 @@ def preserved(model: nn.Module) -> Iterator[Preserved]:
     containers = [
         (held, held.copy())
         for _, saved in attributes
-        for held in saved.values()
+        # Hugging Face classifiers note in their config what kind of labels they first saw.
+        for held in (*saved.values(), getattr(saved.get("config"), "__dict__", None))
         if type(held) in (dict, list)
     ]
     buffers = [(m, name, b) for m, _ in attributes for name, b in private.own_buffers(m).items()]
@@ -80,7 +82,8 @@ def preserved(model: nn.Module) -> Iterator[Preserved]:
         }
         for module, name, buffer in buffers:
             private.own_buffers(module)[name] = copies.get(id(buffer), buffer)
-        yield parameters
+        with lns.wrappers_kept(held for _, saved in attributes for held in saved.values()):
+            yield parameters
     finally:
         for module, saved in attributes:
             vars(module).clear()

@@ -7,6 +7,7 @@ import pickle
 import random
 import warnings
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -52,6 +53,7 @@ def test_fifty_steps_are_bit_identical(every):
 def test_the_probe_leaves_everything_as_it_was():
     def forward(self, x):
         self.calls += 1
+        self.config.problem_type = "regression"
         self.seen.append(random.random() + np.random.rand())
         self.register_buffer("late", x.sum())
         self.scale.data.mul_(2)
@@ -60,14 +62,16 @@ def test_the_probe_leaves_everything_as_it_was():
 
     members = {"scale": nn.Parameter(torch.ones(4)), "shift": nn.Parameter(torch.ones(4))}
     table = nn.Embedding(3, 4, max_norm=0.1)
-    model = Fn(forward, net=noisy(), table=table, calls=0, seen=[], **members)
+    model = Fn(
+        forward, net=noisy(), table=table, calls=0, seen=[], config=SimpleNamespace(), **members
+    )
     train(model.net, 1)
     model.net[2].eval()
     x = batch()[0]
     before = state_of(model), x.clone(), random.getstate()[1], np.random.get_state()[1]
     Tracker(model, inputs=x)
     assert_identical((state_of(model), x, random.getstate()[1], np.random.get_state()[1]), before)
-    assert (model.calls, model.seen) == (0, [])
+    assert (model.calls, model.seen, vars(model.config)) == (0, [], {})
 
 
 def test_the_probe_spares_a_pending_graph_and_gradient_hooks():
