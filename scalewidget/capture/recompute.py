@@ -10,6 +10,8 @@ import bisect
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torch.utils.module_tracker import ModuleTracker
+
 from ..measure import is_measurable
 from ..measure import torch_private as private
 from .ops import Op, OpMode
@@ -19,6 +21,11 @@ from .values import tensors_in
 
 #: How many recorded ops a match may skip, such as those that a hook ran only the first time.
 _LOOKAHEAD = 16
+
+UNFOLLOWED = (
+    "This model rebuilds part of its graph during backward, as reversible layers do. The "
+    "activations in that part show no gradient, though they had one. Its parameters show theirs."
+)
 
 
 class _Recorded(NamedTuple):
@@ -32,6 +39,11 @@ class Recomputation:
         self._tape, self._guard = tape, guard
         #: The ops that ran with gradients off; then, for each recomputation under way, its own.
         self._levels: list[list[_Recorded]] = [[]]
+
+    @property
+    def unseen(self) -> bool:
+        """Whether a backward pass that starts now is inside another, and no checkpoint's."""
+        return len(self._levels) == 1 and ModuleTracker().is_bw
 
     def note(self, sequence: int, rows: list[Row]) -> None:
         if rows:

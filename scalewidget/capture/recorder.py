@@ -22,7 +22,7 @@ from .assemble import Recording, assemble
 from .gradients import GradientHooks, Life
 from .intercept import FAILED, Watcher
 from .ops import Op, OpMode, calling_line
-from .recompute import Recomputation
+from .recompute import UNFOLLOWED, Recomputation
 from .rows import Call, Gradient, Pass
 from .tape import Tape
 from .tree import ModelTree, class_name
@@ -182,6 +182,8 @@ class Recorder(Watcher):
         with private.no_torch_function():
             tensors = tensors_in(roots)
             if self._backward_depth > 1:
+                if self._recomputation.unseen:
+                    self.notice(UNFOLLOWED)
                 self._recomputation.follow(autograd_walk.reachable(tensors))
                 return
             self._hooks.open, self._hooks.scale, self._hooks.reached = True, scale, []

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..measure import Meter, Pending
+from ..measure import Meter, Pending, lns
 from ..measure import torch_private as private
 from . import intercept
 from .autograd_walk import leaf_of, reachable
@@ -56,31 +56,34 @@ def side_backward(
     leaves = [leaf for leaf in map(leaf_of, nodes) if leaf is not None]
     parameters = tree.parameters()
     recorder.begin_backward(roots, scale)
-    if any(map(private.is_checkpoint, nodes)):
-        found = _through_checkpoints([*leaves, *parameters], roots, seeds)
-    else:
-        results = torch.autograd.grad(roots, leaves, list(seeds), allow_unused=True)
+    with _gradients_aside([*leaves, *parameters]), lns.totals_aside(leaves, roots, seeds) as starts:
+        results: Sequence[Tensor | None] = [None] * len(leaves)
+        if any(map(private.is_checkpoint, nodes)):  # re-entrant ones refuse `autograd.grad`
+            torch.autograd.backward(roots, starts)
+        else:
+            results = torch.autograd.grad(roots, leaves, starts, allow_unused=True)
         found = dict(zip(map(id, leaves), results, strict=True))
+        gradients = [_sum(found.get(id(p)), p.grad) for p in parameters]
     recorder.end_backward(True)
-    gradients = [found.get(id(parameter)) for parameter in parameters]
     for i, before in enumerate(earlier):
-        if before is not None:
-            gradients[i] = before if (new := gradients[i]) is None else before + new
-    recorder.end_micro_batch(gradients, scale)
+        gradients[i] = _sum(before, gradients[i])
+    recorder.end_micro_batch(lns.gradients_of(parameters, gradients), scale)
     return gradients
 
 
-def _through_checkpoints(
-    leaves: list[Tensor], roots: Sequence[Tensor], seeds: Sequence[Tensor | None]
-) -> dict[int, Tensor | None]:
-    """Re-entrant checkpoints refuse `autograd.grad`, so each `.grad` is set aside meanwhile."""
+def _sum(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
+
+
+@contextmanager
+def _gradients_aside(leaves: list[Tensor]) -> Iterator[None]:
+    """Checkpoints and reversible layers run a backward of their own, which writes to `.grad`."""
     before = [(leaf, leaf.grad) for leaf in leaves]
     try:
         for leaf in leaves:
             leaf.grad = None
         with private.accumulation_hooks_off(leaves):
-            torch.autograd.backward(roots, list(seeds))
-        return {id(leaf): leaf.grad for leaf in leaves}
+            yield
     finally:
         for leaf, gradient in before:
             leaf.grad = gradient

@@ -42,7 +42,7 @@ class Tape:
         self._parameters: dict[int, str] = {}
         #: By name. A rank measures its own shard, even while ops are given the gathered whole.
         self._shards: dict[str, Tensor] = {}
-        self._buffers: dict[int, str] = {}
+        self._buffers: dict[int, tuple[str, Tensor]] = {}
         self._indexed: object = None
 
     def index_model(self) -> None:
@@ -76,8 +76,8 @@ class Tape:
             return row
         if isinstance(tensor, nn.Parameter) and (name := self._name(tensor, at, module)):
             return self.parameter(name, self._shards.get(name, tensor), at)
-        if name := self._buffers.get(id(tensor), ""):
-            row = self._named(name, "buffer", "input", tensor, at)
+        if buffer := self._buffers.get(id(tensor)):
+            row = self._named(buffer[0], "buffer", "input", tensor, at)
         elif label:
             row = self._new(Call("input", at.module, at.within), "input", tensor, label=label)
         elif (node := private.grad_fn_of(tensor)) is not None:

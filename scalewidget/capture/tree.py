@@ -73,10 +73,10 @@ class ModelTree:
             self._index(root, slots)
         return [slots[i] for i in self._positions]
 
-    def named_buffers(self) -> dict[int, str]:
-        """Buffer names by the buffer's id."""
+    def named_buffers(self) -> dict[int, tuple[str, Tensor]]:
+        """By id. Each comes with its name, and is held so that no new tensor can take its id."""
         return {
-            id(buffer): _join(path, name)
+            id(buffer): (_join(path, name), buffer)
             for path, module in self.named_modules()
             for name, buffer in module.named_buffers(recurse=False)
         }
@@ -112,6 +112,7 @@ class ModelTree:
             self.modules.setdefault(id(module), (path, weakref.ref(module)))
             own, children = private.members(module)
             for name, parameter in own:
+                name = lns.parameter_name(module, name, parameter)
                 names.setdefault(id(shards.get(id(parameter), parameter)), []).append(
                     _join(path, name)
                 )

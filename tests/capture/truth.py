@@ -58,14 +58,14 @@ def assert_same_rows(got, want):
         assert_matches(got.loc[key], numbers, exact=False)
 
 
-def leaf_truth(model, run_backward):
+def leaf_truth(model, run_backward, parents_too=False):
     """What plain hooks see of each leaf module's first output and each parameter, both ways."""
     truth, handles = defaultdict(dict), []
 
     def watch(path):
         def hook(module, args, output):
-            if isinstance(output, tuple):
-                output = output[0]
+            while isinstance(output, tuple) and output:
+                output = next((o for o in output if getattr(o, "ndim", 1)), output[0])  # no loss
             if isinstance(output, torch.Tensor) and output.is_floating_point() and output.numel():
                 found = truth[path] = {"fwd": expected(output)}
                 if output.requires_grad:
@@ -74,7 +74,7 @@ def leaf_truth(model, run_backward):
         return hook
 
     for path, module in model.named_modules():
-        if not list(module.children()):
+        if parents_too or not list(module.children()):
             handles.append(module.register_forward_hook(watch(path)))
     loss = run_backward()
     for handle in handles:
