@@ -61,8 +61,9 @@ class ScaleWidget(Dashboard):
     ) -> Self:
         """Explores the autograd graph behind a tensor. `params` gives tensors their names."""
         from .capture.bare_graph import trace_of_tensor
+        from .measure.lns import is_wrapper
 
-        if not isinstance(loss, Tensor):
+        if not isinstance(loss, Tensor) and not is_wrapper(loss):
             raise TypeError(f"from_tensor takes a tensor, not a {type(loss).__name__}.")
         data = RunData()
         data.add(trace_of_tensor(loss, dict(params or {})), ModelInfo("Tensor"), Status("detached"))

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..data.graph import Edge, Graph, GraphNode, Saved
-from ..measure import describe
+from ..measure import describe, lns
 from ..measure import torch_private as private
 
 
@@ -30,7 +30,8 @@ def leaf_of(node: Any) -> Tensor | None:
 
 def op_of(node: Any) -> str:
     """`NativeLayerNormBackward0` gives `native_layer_norm`."""
-    name = re.sub(r"Backward\d*$", "", type(node).__name__)
+    name = re.sub(r"^LNS(\w+)Function", r"\1", type(node).__name__)
+    name = re.sub(r"Backward\d*$", "", name)
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
 
 
@@ -118,7 +119,7 @@ def _saved(node: Any, counted: set[int]) -> tuple[Saved, ...]:
     kept = []
     for name, value in private.saved_by(node):
         if isinstance(value, Tensor):
-            shape, dtype = describe(value)
+            shape, dtype = describe(lns.codes(value))
             address, size = private.storage_of(value)
             kept.append(Saved(name, f"{list(shape)} {dtype}", 0 if address in counted else size))
             counted.add(address)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..data.graph import Graph
 from ..data.stats import Stats
 from ..data.trace import Node, Trace
-from ..measure import Meter, describe
+from ..measure import Meter, describe, lns
 from ..measure import torch_private as private
 from .autograd_walk import leaf_of, op_of, walk
 
@@ -22,18 +22,20 @@ NO_VALUES = "Autograd does not keep this value. Name the tensor in params= to se
 
 def trace_of_tensor(root: Tensor, params: Mapping[str, Tensor]) -> Trace:
     """Runs backward, if the graph still allows it, without freeing it or touching `.grad`."""
+    root, params = lns.codes(root), lns.named(params)
     graph, named, functions = walk([root], params)
+    alive = {functions.index(t.grad_fn): t for t in lns.intermediates(functions)}
     meter = Meter()
     # Any backward pass adds to the `.grad` of a tensor that retains it.
     retained = [(t, t.grad) for t in (root, *params.values()) if t.retains_grad]
     for tensor, _ in retained:
         tensor.grad = None
     try:
-        gradients, notices = _gradients(root, functions, meter)
+        gradients, notices = _gradients(root, functions, list(alive.values()), meter)
     finally:
         for tensor, grad in retained:
             tensor.grad = grad
-    values = {i: params[name] for i, name in named.items()}
+    values = alive | {i: params[name] for i, name in named.items()}
     values.update({i: t for i, f in enumerate(functions) if (t := leaf_of(f)) is not None})
     last = max(len(functions) - 1, 0)
     values[last] = root
@@ -85,17 +87,18 @@ def trace_of_tensor(root: Tensor, params: Mapping[str, Tensor]) -> Trace:
 
 
 def _gradients(
-    root: Tensor, functions: list[Any], meter: Meter
+    root: Tensor, functions: list[Any], alive: list[Tensor], meter: Meter
 ) -> tuple[dict[int, Any], tuple[str, ...]]:
     if not functions:
         return {}, ("This tensor has no graph: it was made under no_grad, or detached.",)
     leaves = {i: leaf for i, f in enumerate(functions) if (leaf := leaf_of(f)) is not None}
     measured: dict[int, Any] = {}
+    bases = lns.bases_by_node(functions, [root, *alive])
 
     def hook(i: int) -> Any:
         def measure(arrived: tuple[Tensor | None, ...]) -> None:
             if (gradient := next((g for g in arrived if g is not None), None)) is not None:
-                measured[i] = meter.stats(gradient)
+                measured[i] = meter.stats(lns.decoded(gradient, bases.get(functions[i])))
 
         return functions[i].register_prehook(measure)
 
@@ -104,10 +107,12 @@ def _gradients(
     if root.numel() != 1:
         notices = ("The tensor is no scalar, so these are the gradients of its sum.",)
     try:
-        with torch.random.fork_rng([]):
-            found = torch.autograd.grad(
-                root, list(leaves.values()), torch.ones_like(root), True, allow_unused=True
-            )
+        ones = [lns.encoded_like(torch.ones_like(root), root)]
+        with (
+            torch.random.fork_rng([]),
+            lns.totals_aside([*alive, *leaves.values()], [root], ones),
+        ):
+            found = torch.autograd.grad(root, list(leaves.values()), ones, True, allow_unused=True)
     except RuntimeError as error:
         measured.clear()
         found = tuple(leaf.grad for leaf in leaves.values())
@@ -117,6 +122,7 @@ def _gradients(
     finally:
         for handle in handles:
             handle.remove()
+    lns.gradients_of(list(leaves.values()), found)
     measured.update(
         {i: meter.stats(g) for i, g in zip(leaves, found, strict=True) if g is not None}
     )

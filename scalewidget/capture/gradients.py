@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ..measure import Meter, Pending
+from ..measure import Meter, Pending, lns
 from ..measure import torch_private as private
 from .rows import Gradient, Measurement, Row
 
@@ -62,6 +62,7 @@ class GradientHooks:
         row.hooked = row.requires_grad = True
         if not row.shown:
             return
+        row.lns_base = lns.base_of(tensor)
         if node is None:
             hook = self._hook(row, lambda gradient: gradient, None)
             self._handles[row] = tensor.register_hook(hook)
@@ -119,6 +120,7 @@ class GradientHooks:
             self._guard(self._record, row, gradient, region)
 
     def _record(self, row: Row, gradient: Tensor, region: Region | None) -> None:
+        gradient = lns.decoded(gradient, row.lns_base)
         if region is None:
             measurement = self._measure(gradient)
         else:

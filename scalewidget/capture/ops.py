@@ -111,7 +111,7 @@ class OpMode(TorchFunctionMode):
             with self:  # opens it up, or all its ops would be one row
                 return _redispatch(func, types, args, kwargs)
         op = identify(func)
-        if op is None or (self._distributed and _in_fsdp()):
+        if op is None or (self._distributed and _in_fsdp()) or lns.is_internal(types):
             return func(*args, **kwargs)
         return self._handler(op, func, args, kwargs)
 

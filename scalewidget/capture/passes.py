@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..measure import Meter, Pending
+from ..measure import Meter, Pending, lns
 from ..measure import torch_private as private
 from .budget import Budget
 from .intercept import FAILED
@@ -88,7 +88,7 @@ class Passes:
         backward, self._backward, self.holder.open = self._backward, None, False
         if backward is None:
             return False
-        gradients = [p.grad for p in backward.parameters]
+        gradients = lns.gradients_of(backward.parameters, [p.grad for p in backward.parameters])
         changed = _signature(gradients) != backward.before
         if not (changed or self.holder.reached or self.step.gradients):
             if self.recorder is not None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..data.records import Scalar, Vector
 from ..data.run_data import Record
-from ..measure import Meter, describe
+from ..measure import Meter, describe, lns
 from .recorder import Recorder
 from .side_pass import side_backward, side_pass
 from .steps import trace_records
@@ -41,10 +41,10 @@ def probe(
         model, notices = _lazy_copy(model), [*notices, LAZY]
         tree = ModelTree(model, tree.shows)
         with torch.random.fork_rng(), torch.no_grad():
-            _forward(model, *map_tensors((args, kwargs), _own_copy, lambda other: other))
+            _forward(model, *map_tensors((args, kwargs), _own_copy, lns.own_copy))
     meter = Meter()
     with side_pass(tree, meter) as recorder, torch.set_grad_enabled(backward):
-        output = _forward(model, *map_tensors((args, kwargs), _own_copy, lambda other: other))
+        output = _forward(model, *map_tensors((args, kwargs), _own_copy, lns.own_copy))
         loss = returned_loss(output) if loss_fn is None else _apply(loss_fn, output)
         recorder.pause()
         value = None if loss is None else meter.scalar(loss)
@@ -91,7 +91,7 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
 
 def _apply(loss_fn: Callable[[Any], Tensor], output: Any) -> Tensor:
     try:
-        loss = loss_fn(output)
+        loss = lns.codes(loss_fn(output))
     except Exception as error:
         raise ValueError(
             f"loss_fn failed on the model's output (a {type(output).__name__}): {_brief(error)}. "
@@ -114,7 +114,8 @@ def _backward(recorder: Recorder, tree: ModelTree, roots: list[Tensor], seeded: 
     if seeded:
         recorder.notice(SEEDED)
         generator = torch.Generator().manual_seed(0)
-        seeds = [torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in roots]
+        noise = (torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in roots)
+        seeds = list(map(lns.encoded_like, noise, roots))
     try:
         side_backward(recorder, tree, roots, seeds)
     except RuntimeError as error:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ..data.stats import Stats
 from ..data.trace import Kind
 from ..measure import Pending, Unmeasured
@@ -63,6 +65,8 @@ class Row:
     #: False if `include` or `exclude` leave it out: it then only carries connections.
     shown: bool = True
     hooked: bool = False
+    #: The base, if it holds logarithmic codes. Its gradient then does too.
+    lns_base: Tensor | None = None
     note: str = ""
     fwd: Measurement | None = None
     bwd: list[Gradient] = field(default_factory=list)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..data.records import OptimizerInfo
-from ..measure import Meter, Pending, WeightCopies
+from ..measure import Meter, Pending, WeightCopies, lns
 from .steps import Scaled, Step
 
 Groups = list[tuple[list[int], dict]]
@@ -55,12 +55,14 @@ class Updates:
         for indices, group in groups:
             for i in indices:
                 gradients[i] = parameters[i].grad
-            if (rate := group.get("lr")) is not None:
+            if (rate := lns.rate_of(group)) is not None:
                 step.rates.append((indices, as_pending(self._meter, rate)))
         # A scaler hands a fused optimizer these two, and leaves the unscaling and skipping to it.
         scale, found_inf = vars(optimizer).get("grad_scale"), vars(optimizer).get("found_inf")
         unscale = None if scale is None else as_pending(self._meter, scale)
-        step.gradients.append(Scaled(self._meter.norms(gradients), unscale))
+        step.gradients.append(
+            Scaled(self._meter.norms(lns.gradients_of(parameters, gradients)), unscale)
+        )
         if found_inf is not None:
             step.skips.append(as_pending(self._meter, found_inf))
 

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..data.records import BUILT_IN_METRICS, Scalar
-from ..measure import Meter, Pending
+from ..measure import Meter, Pending, lns
 
 #: Repeats are averaged within this many of the latest (step, name) pairs; older ones are replaced.
 _REMEMBERED = 16_384
@@ -53,6 +53,7 @@ class UserScalars:
         return scalars
 
     def _read(self, name: str, value: Any) -> Pending[float]:
+        value = lns.codes(value)
         if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
             return self._meter.scalar(value if value.is_floating_point() else value.float())
         if isinstance(value, (np.ndarray, np.generic)) and value.size == 1:

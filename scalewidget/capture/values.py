@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from ..measure import lns
+
 _PLAIN = frozenset({int, float, bool, str, type(None), slice, type(Ellipsis)})
 _MAX_DEPTH = 12  # also ends the search in a container that holds itself
 
@@ -29,6 +31,8 @@ def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
     """The tensors in nested sequences, mappings and dataclasses, in order."""
     if isinstance(value, Tensor):
         return [value]
+    if lns.is_wrapper(value):
+        return [lns.codes(value)]
     found: list[Tensor] = []
     if depth < _MAX_DEPTH:
         items = value if type(value) in (tuple, list) else (v for _, v in _children(value) or ())
@@ -42,8 +46,8 @@ def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
 
 def named_tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """As `tensors_in`, with a dotted path to each."""
-    if isinstance(value, Tensor):
-        yield name, value
+    if isinstance(value, Tensor) or lns.is_wrapper(value):
+        yield name, lns.codes(value)
     elif depth < _MAX_DEPTH:
         for key, item in _children(value) or ():
             yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
@@ -80,7 +84,7 @@ def map_tensors(
 
 def returned_loss(output: Any) -> Tensor | None:
     """The output's `loss`, a scalar output, or the scalar of `(output, loss)` or `(loss, …)`."""
-    if isinstance(output, Tensor):
+    if isinstance(output, Tensor) or lns.is_wrapper(output):
         candidates = [output]
     elif isinstance(output, Mapping):
         return _one_number(output.get("loss"))
@@ -90,9 +94,10 @@ def returned_loss(output: Any) -> Tensor | None:
         candidates = [output[1], output[0]] if len(output) == 2 else list(output[:1])
     else:
         return None
-    return next((c for c in candidates if _one_number(c) is not None and c.ndim == 0), None)
+    return next((c for c in map(_one_number, candidates) if c is not None and c.ndim == 0), None)
 
 
 def _one_number(value: Any) -> Tensor | None:
+    value = lns.codes(value)
     is_number = isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1
     return value if is_number else None

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..data.records import ABSENT
 from ..data.stats import Stats
-from ..measure import Meter
+from ..measure import Meter, lns
 from ..measure.torch_private import no_torch_function
 
 
@@ -38,11 +38,13 @@ def gradients_fn(module: nn.Module) -> list[Tensor]:
 
 
 def trainable(module: nn.Module) -> list[Tensor]:
-    return [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
+    held = map(lns.codes, module.parameters())
+    return [p for p in held if p.requires_grad and not nn.parameter.is_lazy(p)]
 
 
 def gradients_of(module: nn.Module) -> list[Tensor]:
-    return [p.grad for p in trainable(module) if p.grad is not None]
+    weights = trainable(module)
+    return [g for g in lns.gradients_of(weights, [p.grad for p in weights]) if g is not None]
 
 
 def norms_of(tensors: Sequence[Tensor]) -> list[float]:
@@ -74,4 +76,4 @@ def _norm(tensors: list[Tensor]) -> Tensor:
 
 def _on_cpu(tensors: list[Tensor]) -> list[Tensor]:
     with no_torch_function():
-        return [t.detach().cpu().to_dense() for t in tensors if not t.is_meta]
+        return [lns.real(t).detach().cpu().to_dense() for t in tensors if not t.is_meta]

@@ -40,7 +40,7 @@ def send(sink: Any, scalars: Mapping[str, Tensor], histograms: Mapping[str, Binn
     if (tracker := _tracker_of(sink)) is not None:
         tracker.record(scalars)
         if (session := tracker._session) is not None and histograms:
-            tracker._data.add(*(_record(session._forward_step, *h) for h in histograms.items()))
+            tracker._data.add(*(_record(session.latest_step, *h) for h in histograms.items()))
     elif isinstance(sink, TensorboardWriter):
         sink._add_scalars(scalars)
         for name, binned in histograms.items():

@@ -19,6 +19,7 @@ from ..capture.tree import ModelTree, class_name
 from ..capture.values import tensors_in
 from ..data.records import Histogram
 from ..data.stats import Stats
+from ..measure import lns
 from ..measure import torch_private as private
 from ..measure.distribution import Bins, Distribution
 from ..options import whole_number
@@ -135,8 +136,8 @@ class TensorboardWriter:
         if not (self._statistics and self._logs):
             return
         scalars = {"gradient_norm": batch_grad_norm}
-        for name, parameter in model.named_parameters():
-            gradient = parameter.grad
+        for name, parameter in _parameters(model):
+            (gradient,) = lns.gradients_of([parameter], [parameter.grad])
             if gradient is not None and gradient.is_sparse:
                 with private.plain_ops():
                     gradient = gradient.coalesce().values()
@@ -150,24 +151,24 @@ class TensorboardWriter:
     def log_learning_rates(self, model: nn.Module, optimizer: Optimizer) -> None:
         """The rate of each parameter that the optimizer holds, or 0 if it is frozen."""
         if self._rates:
-            rates = {id(p): g.get("lr") for g in optimizer.param_groups for p in g["params"]}
+            rates = {id(p): lns.rate_of(g) for g in optimizer.param_groups for p in g["params"]}
             self._add_scalars(
                 {
                     f"learning_rate/{name}": rates.get(id(p)) if p.requires_grad else 0
-                    for name, p in model.named_parameters()
+                    for name, p in _parameters(model)
                 }
             )
 
     def log_histograms(self, model: nn.Module) -> None:
         choose = getattr(model, "get_parameters_for_histogram_tensorboard_logging", None)
         chosen = None if choose is None else set(choose())
-        for name, parameter in model.named_parameters():
+        for name, parameter in _parameters(model):
             if chosen is None or name in chosen:
                 self.add_train_histogram(f"parameter_histogram/{name}", parameter)
 
     def log_gradient_updates(self, model: nn.Module, param_updates: Mapping[str, Tensor]) -> None:
         """‖Δw‖ / (‖w‖ + ε), for each parameter whose change Δw is given."""
-        weights = {name: p for name, p in model.named_parameters() if name in param_updates}
+        weights = {name: p for name, p in _parameters(model) if name in param_updates}
         changes, norms = (
             norms_of([param_updates[n] for n in weights]),
             norms_of([*weights.values()]),
@@ -275,12 +276,17 @@ class _Activations(intercept.Watcher):
             writer.log_activation_histogram(output, f"activation_histogram/{call}")
 
 
+def _parameters(model: nn.Module) -> Iterable[tuple[str, Tensor]]:
+    return lns.named(dict(model.named_parameters())).items()
+
+
 def _interval(name: str, value: int | None) -> int | None:
     return None if value is None else whole_number(name, value, least=1)
 
 
 def _number(name: str, value: Any) -> float | None:
     """None where there is no value to write."""
+    value = lns.real(lns.codes(value))
     if isinstance(value, Tensor | np.ndarray):
         if 0 in value.shape:
             return None

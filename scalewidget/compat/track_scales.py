@@ -20,7 +20,7 @@ from ..capture.recorder import Recorder
 from ..capture.tree import ModelTree
 from ..capture.values import tensors_in
 from ..data.trace import Trace
-from ..measure import Meter
+from ..measure import Meter, lns
 from ..measure import torch_private as private
 
 
@@ -171,7 +171,8 @@ class _Call(intercept.Watcher):
         self._depth -= 1
         self._recorder.end_backward(finished)
         if not self._depth:
-            self._recorder.end_micro_batch(self._gradients)
+            gradients = lns.gradients_of(self._tree.parameters(), self._gradients)
+            self._recorder.end_micro_batch(gradients)
             self.close()
 
 

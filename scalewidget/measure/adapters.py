@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import Parameter, is_lazy
 
-from . import torch_private
+from . import lns, torch_private
 from .chunks import distinct, flattened, split
 from .results import Unmeasured
 
@@ -48,7 +48,7 @@ def is_measurable(tensor: Tensor) -> bool:
 def describe(tensor: Tensor) -> tuple[tuple[int, ...], str]:
     """The shape and the dtype's name. A ragged or symbolic dimension is -1."""
     with torch_private.no_torch_function():
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = lns.DTYPE if id(tensor) in lns.known else str(tensor.dtype).removeprefix("torch.")
         try:
             if type(tensor) in (Tensor, Parameter) and not tensor.is_nested:
                 return tuple(tensor.shape), dtype

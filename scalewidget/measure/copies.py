@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import lns
 from .adapters import elements
 from .chunks import NATIVE, flattened, memory_order, split
 from .meter import Meter
@@ -114,7 +115,7 @@ def _values(param: Tensor | None) -> Tensor | None:
     if param is None or param.is_nested or param.layout != torch.strided:
         return None
     try:
-        found = elements(param)
+        found = elements(lns.real(param))
     except RuntimeError:
         return None
     if isinstance(found, Unmeasured) or len(found.parts) != 1:

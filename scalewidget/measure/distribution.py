@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data.stats import Stats, merge
+from . import lns
 from .adapters import elements, is_measurable
 from .meter import Meter
 from .results import Unmeasured
@@ -35,7 +36,7 @@ class Distribution:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with plain_ops():
-            self._tensors = [t if is_measurable(t) else t.cpu().double() for t in tensors]
+            self._tensors = [lns.real(t) if is_measurable(t) else t.cpu().double() for t in tensors]
         meter = Meter()
         pending = [meter.stats(tensor) for tensor in self._tensors]
         meter.resolve()

@@ -4,7 +4,7 @@ An `LNSTensor` wraps a float64 tensor of packed codes, and autograd runs on the 
 follows the codes, like any other tensor, and this module remembers which tensors are codes and in
 what base. Measuring decodes those. While none is known, that costs one test of an empty dict.
 
-All that depends on xlnstorch's insides is here: see `gradients_aside`.
+All that depends on xlnstorch's insides is here: see `totals_aside`.
 """
 
 from __future__ import annotations
@@ -149,7 +149,7 @@ def bases_by_node(nodes: Sequence[Any], alive: Iterable[Tensor]) -> dict[Any, Te
 
 
 @contextmanager
-def gradients_aside(
+def totals_aside(
     tensors: Iterable[Tensor], roots: Sequence[Tensor], seeds: Sequence[Tensor | None]
 ) -> Iterator[list[Tensor | None]]:
     """Lets `autograd.grad` run through codes and leave no trace. Gives the seeds to pass it.

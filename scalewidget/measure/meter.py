@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..data.records import ABSENT
 from ..data.stats import Stats, merge
-from . import portable
+from . import lns, portable
 from .adapters import elements
 from .chunks import NATIVE
 from .cpu import calls
@@ -46,6 +46,8 @@ class Meter:
         self._transfers = Transfers()
 
     def stats(self, tensor: Tensor) -> Pending[Stats | Unmeasured]:
+        if lns.known:
+            tensor = lns.real(tensor)
         stats = self._kernel_stats(tensor)
         if stats is not None:
             return Pending(stats)
@@ -65,6 +67,8 @@ class Meter:
 
     def norms(self, tensors: Sequence[Tensor | None]) -> Pending[Norms]:
         """The L2 norm of each. `ABSENT` stands for None, and for what can't be measured."""
+        if lns.known:
+            tensors = list(map(lns.real, tensors))
         values, others = self._kernel_norms(tensors)
         odd = []
         for index in others:
@@ -87,6 +91,7 @@ class Meter:
 
     def scalar(self, tensor: Tensor) -> Pending[float]:
         """The value of a one-element tensor, or NaN if it can't be read."""
+        tensor = lns.real(lns.codes(tensor))
         with no_torch_function():
             span = span_of(tensor) if self._kernels else None
         if span is not None and span[1] == 1 and span[2] in _C_TYPES:
