@@ -129,6 +129,13 @@ class Recorder(Watcher):
         if not self._frames:
             self._mode.lift()
 
+    def resume(self) -> None:
+        """The mode outlives a pass only for the sake of the loss, while there can be a backward."""
+        if not (self._frames or self.explicit or (self._alive() and COMPILED not in self._notices)):
+            self._mode.lift()
+        elif not self._mode.armed:
+            self._mode.arm()
+
     def close(self) -> None:
         self.closed = True
         self._frames.clear()
@@ -168,13 +175,10 @@ class Recorder(Watcher):
         ended = call.path is not None and self._module_path() is None
         if ended:
             self._life = None
-        # The mode outlives a pass only for the sake of the loss, while there can be a backward.
-        awaits_loss = output is not FAILED and self._alive() and COMPILED not in self._notices
-        if self._frames or self.explicit or awaits_loss:
-            if not self._mode.armed:
-                self._mode.arm()
-        else:
+        if output is FAILED and not self._frames and not self.explicit:
             self._mode.lift()
+        else:
+            self.resume()
 
     def begin_backward(self, roots: Any, scale: Pending[float] | None = None) -> None:
         self._backward_depth += 1

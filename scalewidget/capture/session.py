@@ -67,6 +67,8 @@ class _Entered(NamedTuple):
     frame: Any
     held: HeldPass | None
     outermost: bool
+    #: Whether the op mode was waiting for an earlier pass's loss.
+    was_armed: bool
 
 
 class Session(intercept.Watcher):
@@ -127,7 +129,10 @@ class Session(intercept.Watcher):
         inner = private.uncompiled(module)
         path = None if passes.thread else self._tree.path_of(inner)
         held, recorder = None, passes.recorder
+        armed = recorder is not None and recorder.armed
         if path is not None:
+            if private.in_backward():  # a checkpoint recomputing for `torch.autograd.grad`
+                return None
             recorder = self._recorder_for_pass(path, compiled)
             if compiled or inner is not module:
                 passes.holder.give_up("the model is compiled")
@@ -137,7 +142,7 @@ class Session(intercept.Watcher):
         frame = recorder and recorder.enter(module, args, kwargs, compiled)
         if frame is None and path is None:
             return None
-        return _Entered(recorder, frame, held, path is not None)
+        return _Entered(recorder, frame, held, path is not None, armed)
 
     @_handler
     def leave(self, call: _Entered, output: Any) -> None:
@@ -153,6 +158,8 @@ class Session(intercept.Watcher):
             elif call.held is None:  # a first picture, from a pass with no gradients
                 self._stepper.show(call.recorder, passes.step.number - 1)
                 passes.drop_recorder()
+        elif call.was_armed and passes.recorder is not None and output is not intercept.FAILED:
+            passes.recorder.resume()
         self._listen()
 
     def _recorder_for_pass(self, path: str, compiled: bool) -> Recorder | None:

@@ -253,6 +253,11 @@ def place_mode(mode: torch.overrides.TorchFunctionMode, present: bool) -> None:
 next_sequence: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
+def in_backward() -> bool:
+    """Whether autograd's engine is running this thread's code, whoever started it."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def sequence_of(node: Any) -> int:
     return node._sequence_nr()
 

@@ -3,6 +3,7 @@
 import copy
 from collections import namedtuple
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
@@ -277,13 +278,27 @@ def test_micro_batches_merge_by_id():
     assert_row(rows, "0.weight", "bwd", twin[0].weight.grad)
 
 
-def test_a_gradient_penalty_does_not_double_the_rows():
-    model, x = mlp(), batch()[0].requires_grad_()
+def test_a_target_computed_between_the_pass_and_its_loss():
+    model = mlp()
+    tracker = Tracker(model)
+    out = model(batch()[0])
+    with torch.no_grad():
+        target = model(batch()[0])
+    loss = F.mse_loss(out, target)
+    loss.backward()
+    assert_row(rows_of(tracker.run), "(loss):mse_loss#0", "fwd", loss)
+    assert "2:linear#1" not in rows_of(tracker.run).index
+
+
+@pytest.mark.parametrize("how", [None, partial(checkpoint, use_reentrant=False)])
+def test_a_gradient_penalty_does_not_double_the_rows(how):
+    net, x = mlp(), batch()[0].requires_grad_()
+    model = Fn(lambda m, x: how(m.net, x) if how else m.net(x), net=net)
     tracker = Tracker(model)
     out = model(x)
     (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
     (square(out) + square(slope)).backward()
-    assert_row(rows_of(tracker.run), "2:linear#0", "bwd", 2 * out)
+    assert_row(rows_of(tracker.run), "net.2:linear#0", "bwd", 2 * out)
 
 
 def test_passes_that_lead_to_no_loss_are_left_out():
