@@ -58,6 +58,8 @@ class Tracker:
         self._session: Session | None = None
         self._log: Log | None = None
         self._logged = False
+        #: Any steps before it are an earlier job's.
+        self._first_step = 0
         shows = PathFilter(options.include, options.exclude)
         self._tree = ModelTree(distributed.unwrapped(model), shows)
         probed = _probe(self._tree, tokenizer, options)
@@ -86,7 +88,7 @@ class Tracker:
             self._shell.events.register("post_run_cell", self._after_cell)
         if not hasattr(self._shell, "kernel"):
             self._data.listeners.append(self._log_first_error)
-            self._log_first_error(tuple(self._data.traces.values()))
+            self._log_first_error(tuple(probed))
 
     @property
     def run(self) -> Run:
@@ -149,7 +151,7 @@ class Tracker:
             raise
         self._log = log
         if earlier is not None:  # its step 0 stays as it is
-            self._data, probed = earlier, []
+            self._data, self._first_step, probed = earlier, (earlier.last_step or 0) + 1, []
         log.start()
         self._data.listeners.append(log.add)
         self._data.add(*probed)
@@ -168,12 +170,13 @@ class Tracker:
         """With no notebook there may be no one to look at the run."""
         if self._logged or not any(map(_may_show_an_error, records)):
             return
-        for finding in self._run._diagnosis.findings()[:1]:
-            if finding.severity == "error":
+        for finding in self._run._diagnosis.findings():
+            if finding.severity == "error" and (finding.step or 0) >= self._first_step:
                 self._logged = True
                 rank, ranks, _ = self._data.placement
                 where = f"Step {finding.step}" + f", as rank {rank} saw it" * (ranks > 1)
                 _logger.error("%s: %s", where, finding.message)
+                return
 
     def _charge(self, seconds: float) -> None:
         """Counts a view's work as part of the overhead."""

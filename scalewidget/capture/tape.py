@@ -76,6 +76,9 @@ class Tape:
             return row
         if isinstance(tensor, nn.Parameter) and (name := self._name(tensor, at, module)):
             return self.parameter(name, self._shards.get(name, tensor), at)
+        if self._shards and (row := self._behind_fsdp(tensor)) is not None:
+            self._remember(tensor, row)
+            return row
         if buffer := self._buffers.get(id(tensor)):
             row = self._named(buffer[0], "buffer", "input", tensor, at)
         elif label:
@@ -213,6 +216,14 @@ class Tape:
                 if parameter is tensor and name in self._tree.layout.names:
                     self._parameters[id(tensor)] = name
         return self._parameters.get(id(tensor), "")
+
+    def _behind_fsdp(self, tensor: Tensor) -> Row | None:
+        """FSDP passes a module's inputs through an identity function, to hear of backward."""
+        node = private.grad_fn_of(tensor)
+        if node is None or op_of(node) != "register_post_backward_function":
+            return None
+        row = self.locate(node.next_functions[tensor.output_nr][0])
+        return row if row is not None and row.call.outputs == 1 else None
 
     def _remember(self, tensor: Tensor, row: Row, wrote: bool = False) -> None:
         live = _Live(weakref.ref(tensor), row, private.version_of(tensor), self._writes)

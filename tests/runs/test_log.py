@@ -48,6 +48,13 @@ def test_a_restarted_job_continues_its_folder(tmp_path):
         assert run.scales(0).equals(files["probe"])
 
 
+def test_a_restarted_job_does_not_log_the_error_of_the_last(tmp_path, caplog):
+    for bad_step in (2, None):
+        with Tracker(model := net(), inputs=torch.randn(2, 6), log_dir=tmp_path):
+            train(model, 2, bad_step)
+    assert [message[:7] for message in caplog.messages] == ["Step 2:"]
+
+
 def test_running_a_cell_again_takes_the_folder_over(tmp_path):
     model = net()
     for new_model in (False, True, False):

@@ -223,7 +223,7 @@ def _missing(streams: Sequence[StreamIndex], still: Collection[folder.StreamName
         facts.append(f"{ranks.listed(absent)} wrote nothing")
     if behind := {rank for rank in job - absent if reached[rank] < last}:
         step = min(reached[rank] for rank in behind)
-        facts.append(f"{ranks.listed(behind)} fell silent after step {step} of {last}")
+        facts.append(f"{ranks.listed(behind)} reached only step {step} of {last}")
     if not facts:
         return ""
     return (

@@ -1,0 +1,147 @@
+"""The cost of storing and opening runs: `python -m benchmarks.runs [log] [open] [ranks]`."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+import time
+import tracemalloc
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+from scalewidget import Run, Tracker
+from scalewidget.capture.steps import trace_records
+from scalewidget.data.files import folder, log
+from scalewidget.data.files.rows import Encoder, batches
+from scalewidget.data.files.stream import HEADER
+from scalewidget.data.layout import Layout
+from scalewidget.data.records import NORM_METRICS, Placement, Scalar, Shard, Status, Vector
+from scalewidget.data.trace import Trace
+
+from .harness import Report, Samples, interleave, timed
+
+
+@cache
+def distilgpt2() -> tuple[torch.nn.Module, torch.Tensor]:
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    return model, torch.randint(50_000, (4, 64))
+
+
+def logging_cost(report: Report, scratch: Path) -> None:
+    """1% is below the noise of a step's wall time, so the log's own time is measured as well."""
+    model, tokens = distilgpt2()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    own = [0.0]
+
+    def counted(method):
+        def run(*args):
+            start = time.thread_time()
+            method(*args)
+            own[0] += time.thread_time() - start
+
+        return run
+
+    log.Log.add, log.Log._flush = counted(log.Log.add), counted(log.Log._flush)
+    shares = []
+
+    def steps(stored: bool) -> float:
+        path = tempfile.mkdtemp(dir=scratch) if stored else None
+        with Tracker(model, log_dir=path, every=100):
+            own[0], start = 0.0, time.perf_counter()
+            for _ in range(8):
+                optimizer.zero_grad()
+                model(tokens, labels=tokens).loss.backward()
+                optimizer.step()
+            seconds = time.perf_counter() - start
+        if stored:
+            shares.append(100 * own[0] / seconds)
+        return seconds
+
+    times = interleave({"log": partial(steps, True), "none": partial(steps, False)}, rounds=5)
+    report.add("distilgpt2, 1 step in 8 captured: log_dir / none", times["log"] / times["none"])
+    report.add("  CPU time of the log / step time", Samples(shares[1:]), "%", at_most=1)
+
+
+@cache
+def probed() -> tuple[Trace, Layout]:
+    model, tokens = distilgpt2()
+    with Tracker(model, inputs={"input_ids": tokens, "labels": tokens}) as tracker:
+        return tracker.run._trace(0), tracker._tree.layout
+
+
+def write(
+    path: Path, steps: int, per_flush: int, every: int, rank: int = 0, ranks: int = 1
+) -> None:
+    """A stream as a tracker of distilgpt2 writes it: with a real trace, and random norms."""
+    trace, layout = probed()
+    shards = dict.fromkeys(layout.names, Shard(rank, ranks)) if ranks > 1 else {}
+    encoder, random = Encoder(Placement(rank, ranks, shards)), np.random.default_rng(rank)
+    folder.create(path)
+    with (path / str(folder.StreamName(rank, 0))).open("wb") as file:
+        file.writelines([HEADER, *batches([encoder.start()])])
+        waiting = []
+        for step in range(1, steps + 1):
+            if step == 1 or step % every == 0:
+                waiting += trace_records(replace(trace, step=step, origin="step"))
+            norms = 1 + random.random((3, len(layout.names)))
+            waiting += [Scalar(step, "loss", 1 + random.random()), Scalar(step, "lr", 1e-4)]
+            waiting += [
+                Vector(step, m, layout, n) for m, n in zip(NORM_METRICS, norms, strict=True)
+            ]
+            if step % per_flush == 0:
+                file.writelines(batches(encoder.rows([*waiting, Status("tracking", 0.02, every)])))
+                waiting = []
+
+
+def opening(report: Report, scratch: Path) -> None:
+    for per_flush in (10, 1):
+        path = scratch / f"long-{per_flush}"
+        write(path, 100_000, per_flush, every=100)
+        megabytes = sum(file.stat().st_size for file in path.iterdir()) / 1e6
+        times = interleave({"open": timed(partial(Run.load, path))}, rounds=3)
+        label = f"Open 100,000 steps, {per_flush} to a flush ({megabytes:.0f} MB)"
+        report.add(label, times["open"], "s", at_most=3)
+    tracemalloc.start()
+    run = Run.load(path)
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    report.add("  memory held", Samples([held / 1e6]), "MB")
+    report.add("  memory at the peak", Samples([peak / 1e6]), "MB")
+    reads = {
+        "  every step's loss": partial(run.history, metrics="loss"),
+        "  one old step's tensors": partial(run.scales, 33_300),
+    }
+    for label, samples in interleave({k: timed(f) for k, f in reads.items()}, rounds=3).items():
+        report.add(label, samples, "s")
+
+
+def many_ranks(report: Report, scratch: Path) -> None:
+    sizes = (8, 64)
+    for ranks in sizes:
+        for rank in range(ranks):
+            write(scratch / f"ranks-{ranks}", 2000, 10, 1000, rank, ranks)
+    loads = {str(n): timed(partial(Run.load, scratch / f"ranks-{n}")) for n in sizes}
+    times = interleave(loads, rounds=3)
+    report.add("Open 64 sharded ranks of 2,000 steps", times["64"], "s")
+    report.add(
+        "  per rank / the same for 8 ranks", times["64"] / times["8"] * (8 / 64), at_most=1.1
+    )
+
+
+def main(chosen: list[str]) -> int:
+    torch.manual_seed(0)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    report, parts = Report(), {"log": logging_cost, "open": opening, "ranks": many_ranks}
+    for name in chosen or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](report, Path(scratch))
+    return report.exit_code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
