@@ -15,37 +15,46 @@ interface HistogramProps {
   trace: Trace;
   node: TensorNode;
   format: NumberFormat;
+  /** The same tensor in another run, to draw as an outline. */
+  other?: { trace: Trace; node: TensorNode } | undefined;
 }
 
-export function Histogram({ trace, node, format }: HistogramProps) {
-  const box = useRef<HTMLDivElement>(null);
-  const { width } = useSize(box);
-  const [pointed, setPointed] = useState<number | null>(null);
-  const series = DIRECTIONS.flatMap((direction) => {
+function seriesOf({ trace, node }: { trace: Trace; node: TensorNode }) {
+  return DIRECTIONS.flatMap((direction) => {
     const stats = trace[direction][node.index];
     if (!stats?.expCounts.length) return [];
     const shares = Array.from(stats.expCounts, (count) => count / stats.numel);
     return [{ direction, start: stats.expLow, shares }];
   });
-  const start = Math.min(...series.map((one) => one.start));
-  const stop = Math.max(...series.map((one) => one.start + one.shares.length));
+}
+
+export function Histogram({ trace, node, format, other }: HistogramProps) {
+  const box = useRef<HTMLDivElement>(null);
+  const { width } = useSize(box);
+  const [pointed, setPointed] = useState<number | null>(null);
+  const series = seriesOf({ trace, node });
+  const outlines = other ? seriesOf(other) : [];
+  const all = [...series, ...outlines];
+  const start = Math.min(...all.map((one) => one.start));
+  const stop = Math.max(...all.map((one) => one.start + one.shares.length));
   const margin = Math.max(Math.ceil((FEWEST_BINS - (stop - start)) / 2), 1);
   const [low, high] = [start - margin, stop + margin];
   const bin = width / (high - low);
   const x = (exponent: number): number => (exponent - low) * bin;
-  const tallest = Math.max(...series.flatMap(({ shares }) => shares));
+  const tallest = Math.max(...all.flatMap(({ shares }) => shares));
   // A bin that holds anything stays visible: the rare values are the ones that overflow.
   const bar = (share: number, exponent: number): string => {
     const [thick, tall] = [bin > 3 ? bin - 1 : Math.max(bin, 1), (share / tallest) * (BASE - TOP)];
     return share ? `M${x(exponent)} ${BASE}v${-Math.max(tall, 1.5)}h${thick}V${BASE}z` : "";
   };
+  const level = (share: number): string => `V${BASE - (share / tallest) * (BASE - TOP)}h${bin}`;
   const limits = [format.smallestSubnormal, format.smallestNormal, format.max].map(Math.log2);
   const shift = Math.log2(heldScale(trace, "bwd"));
   const lines = (at: number[]): string => at.map((e) => `M${x(e)} ${TOP}V${BASE}`).join("");
   return (
     <div ref={box} class="sw-histogram">
-      {!series.length && <span class="sw-muted">No finite value other than zero.</span>}
-      {series.length > 0 && width > 0 && (
+      {!all.length && <span class="sw-muted">No finite value other than zero.</span>}
+      {all.length > 0 && width > 0 && (
         <svg
           width={width}
           height={HEIGHT}
@@ -76,6 +85,13 @@ export function Histogram({ trace, node, format }: HistogramProps) {
               key={direction}
               class={`sw-histogram-bars sw-${direction}`}
               d={shares.map((share, i) => bar(share, start + i)).join("")}
+            />
+          ))}
+          {outlines.map(({ direction, start, shares }) => (
+            <path
+              key={direction}
+              class={`sw-histogram-outline sw-${direction}`}
+              d={`M${x(start)} ${BASE}${shares.map(level).join("")}V${BASE}`}
             />
           ))}
           <path class="sw-histogram-limit" d={lines(limits)} />

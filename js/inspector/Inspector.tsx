@@ -1,6 +1,8 @@
 /** Everything that is known about the selected tensor or module. */
 import type { ComponentChildren } from "preact";
 import { useMemo } from "preact/hooks";
+import { PairMeasures } from "../compare/PairMeasures";
+import { FormatFit } from "../findings/FormatFit";
 import { countFlags } from "../state/flags";
 import { parentOf } from "../state/paths";
 import type { Store } from "../state/store";
@@ -17,8 +19,9 @@ import "./inspector.css";
 
 export function Inspector({ store }: { store: Store }) {
   const name = store.selected.value ?? "";
-  const trace = store.trace.value;
-  const structure = store.structure.value;
+  const pair = store.pair.value;
+  const trace = pair && !subjectNamed(name, pair.a.structure) ? pair.b : store.trace.value;
+  const structure = trace?.structure;
   const subject = useMemo(() => structure && subjectNamed(name, structure), [name, structure]);
   const tensor = structure?.byId.get(name);
   const holder = tensor?.module ?? parentOf(name);
@@ -48,7 +51,8 @@ export function Inspector({ store }: { store: Store }) {
         {trace && subject && <Summary {...{ store, trace, subject, name }} />}
       </div>
       <div class="sw-inspector-body">
-        {trace && subject?.shown && (
+        {pair && <PairMeasures {...{ store, pair, name }} />}
+        {!pair && trace && subject?.shown && (
           <Measures store={store} trace={trace} subject={subject} node={subject.shown} />
         )}
         {!subject && (
@@ -75,7 +79,8 @@ interface PartProps {
 
 function Summary({ store, trace, subject, name }: PartProps & { name: string }) {
   const { shown, nodes, isModule } = subject;
-  const facts = shown ? [formatShape(trace.shapes[shown.index] ?? []), shown.dtype] : [];
+  const facts =
+    shown && !store.pair.value ? [formatShape(trace.shapes[shown.index] ?? []), shown.dtype] : [];
   if (isModule) {
     const size = (node: TensorNode): number =>
       (trace.shapes[node.index] ?? []).reduce((a, b) => a * b, 1);
@@ -114,6 +119,7 @@ function Measures({ store, trace, subject, node }: PartProps & { node: TensorNod
       <section>
         <StatsTable store={store} trace={trace} node={node} />
       </section>
+      <FormatFit store={store} trace={trace} node={node} />
     </>
   );
 }

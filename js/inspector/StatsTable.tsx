@@ -1,12 +1,11 @@
 /** All the statistics of one tensor, forward and backward. */
-import { heldScale, shareBelow } from "../state/flags";
 import { isHarmless } from "../state/masks";
 import { METRIC_LABELS } from "../state/metrics";
 import { DIRECTIONS } from "../state/protocol";
 import type { Stats } from "../state/stats";
 import type { Store } from "../state/store";
 import type { TensorNode, Trace } from "../state/trace";
-import { formatInteger, formatNumber, formatShare } from "../ui/format";
+import { formatInteger, formatNumber } from "../ui/format";
 
 const MAGNITUDES = {
   mean_abs: METRIC_LABELS.mean_abs,
@@ -24,7 +23,9 @@ const COUNTS = { numel: METRIC_LABELS.numel, zeros: "zeros", nans: "NaN", infs: 
 
 type Field = keyof typeof MAGNITUDES | keyof typeof COUNTS;
 
-function cellText(stats: Stats, field: Field): string {
+export const FIELDS = Object.entries({ ...MAGNITUDES, ...COUNTS }) as [Field, string][];
+
+export function cellText(stats: Stats, field: Field): string {
   const value = stats[field];
   if (field in COUNTS) return formatInteger(value);
   return Number.isNaN(value) ? "–" : formatNumber(value, 4);
@@ -37,17 +38,11 @@ interface TableProps {
 }
 
 export function StatsTable({ store, trace, node }: TableProps) {
-  const format = store.limits.value;
   const columns = DIRECTIONS.map((direction) => ({
     direction,
     stats: trace[direction][node.index],
     mask: isHarmless(trace, node.index, direction),
-    scale: heldScale(trace, direction),
   }));
-  const shares = [
-    [`below ${format.label} normal`, format.smallestNormal],
-    [`below ${format.label} min`, format.smallestSubnormal],
-  ] as const;
   return (
     <table class="sw-stats">
       <thead>
@@ -58,39 +53,20 @@ export function StatsTable({ store, trace, node }: TableProps) {
         </tr>
       </thead>
       <tbody>
-        {(Object.entries({ ...MAGNITUDES, ...COUNTS }) as [Field, string][]).map(
-          ([field, label]) => (
-            <tr key={field} data-field={field} data-current={field === store.metric.value}>
-              <th scope="row">{label}</th>
-              {columns.map(({ direction, stats, mask }) => (
-                <td
-                  key={direction}
-                  title={stats ? String(stats[field]) : undefined}
-                  data-fault={(field === "nans" || field === "infs") && !!stats?.[field] && !mask}
-                >
-                  {stats ? cellText(stats, field) : "–"}
-                </td>
-              ))}
-            </tr>
-          ),
-        )}
-        {shares.map(([label, limit]) => {
-          const values = columns.map(
-            ({ stats, scale }) => stats && shareBelow(stats, limit / scale),
-          );
-          return (
-            values.some(Boolean) && (
-              <tr key={label} title="The share of the non-zero values">
-                <th scope="row">{label}</th>
-                {values.map((share, i) => (
-                  <td key={DIRECTIONS[i]}>
-                    {typeof share === "number" ? formatShare(share) : "–"}
-                  </td>
-                ))}
-              </tr>
-            )
-          );
-        })}
+        {FIELDS.map(([field, label]) => (
+          <tr key={field} data-field={field} data-current={field === store.metric.value}>
+            <th scope="row">{label}</th>
+            {columns.map(({ direction, stats, mask }) => (
+              <td
+                key={direction}
+                title={stats ? String(stats[field]) : undefined}
+                data-fault={(field === "nans" || field === "infs") && !!stats?.[field] && !mask}
+              >
+                {stats ? cellText(stats, field) : "–"}
+              </td>
+            ))}
+          </tr>
+        ))}
       </tbody>
     </table>
   );

@@ -99,7 +99,11 @@ export function Grid({ state }: { state: ScalesState }) {
         <Axis state={state} layout={layout} />
         {state.directions.value.map((direction) => (
           <div key={direction} class={`sw-row-value sw-${direction}`}>
-            {direction === "fwd" ? "forward" : "backward"}
+            {state.store.pair.value
+              ? `Δ ${direction}`
+              : direction === "fwd"
+                ? "forward"
+                : "backward"}
           </div>
         ))}
       </div>

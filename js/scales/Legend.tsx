@@ -1,4 +1,5 @@
 import type { ComponentChildren } from "preact";
+import { PairKeys } from "../compare/PairRow";
 import { DIRECTIONS } from "../state/protocol";
 import { stepName } from "../state/trace";
 import { formatInteger, formatNumber } from "../ui/format";
@@ -25,7 +26,7 @@ function Key({
 }
 
 export function Legend({ state }: { state: ScalesState }) {
-  const { pinned, trace } = state.store;
+  const { pinned, trace, pair } = state.store;
   const scale = trace.value?.lossScale ?? 1;
   const markers = (weight: boolean) =>
     DIRECTIONS.map((direction, i) => (
@@ -37,18 +38,21 @@ export function Legend({ state }: { state: ScalesState }) {
     ));
   return (
     <div class="sw-legend">
+      {pair.value && <PairKeys />}
       <Key text="activation" width={22}>
         {markers(false)}
       </Key>
       <Key text="weight" width={22}>
         {markers(true)}
       </Key>
-      <Key text="min to max |x|" width={22}>
+      <Key text={`min to max |x|${pair.value ? " in A" : ""}`} width={22}>
         <path class="sw-bar-span" d={spanPath(1, 21, 6, 0, 22)} />
       </Key>
-      <Key text="extremes inside" width={6}>
-        <path class="sw-bar-inside" d="M3 6h0" />
-      </Key>
+      {!pair.value && (
+        <Key text="extremes inside" width={6}>
+          <path class="sw-bar-inside" d="M3 6h0" />
+        </Key>
+      )}
       <Key text="has zeros" width={6}>
         <circle class="sw-bar-zeros" cx={3} cy={6} r={2} />
       </Key>

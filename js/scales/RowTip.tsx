@@ -1,4 +1,5 @@
 /** The numbers behind the row under the pointer. */
+import { PairTip } from "../compare/PairRow";
 import { METRIC_LABELS } from "../state/metrics";
 import { stepName } from "../state/trace";
 import { formatNumber, formatShape } from "../ui/format";
@@ -18,6 +19,8 @@ const spanText = (span: readonly number[] | null): string =>
 export function RowTip({ state, row: { item }, place }: TipProps) {
   const view = state.viewpoint.value;
   if (!view) return null;
+  const pair = state.store.pair.value;
+  if (pair) return <PairTip {...{ state, pair, item, place }} />;
   const node = subjectOf(item, view.trace);
   const readings = state.directions.value.map((direction) => ({
     direction,

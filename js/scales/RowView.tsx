@@ -1,4 +1,6 @@
 /** One row. It is drawn again only when its props, or the signals it reads, change. */
+import { itemIn } from "../compare/align";
+import { PairCells, PairChips } from "../compare/PairRow";
 import { countFlags } from "../state/flags";
 import { localName, type Trace } from "../state/trace";
 import type { Branch, Item } from "../state/tree";
@@ -6,7 +8,7 @@ import { Flags } from "../ui/Flags";
 import { formatInteger, formatShape } from "../ui/format";
 import { Icon } from "../ui/Icon";
 import { Bar } from "./Bar";
-import { type Layout, ROW_HEIGHT } from "./layout";
+import { barY, type Layout, ROW_HEIGHT } from "./layout";
 import { read, valueText } from "./reading";
 import { nameOf, nodesOf, type Row } from "./rows";
 import type { ScalesState } from "./state";
@@ -24,11 +26,14 @@ interface RowProps extends Omit<Row, "key"> {
 export function RowView({ state, item, open, depth, index, id, current, layout }: RowProps) {
   const view = state.viewpoint.value;
   if (!view) return null;
-  const directions = open ? [] : state.directions.value;
+  const pair = state.store.pair.value;
+  const trace = pair && !itemIn(item, pair.a) ? pair.b : view.trace;
+  const own = (pair && itemIn(item, trace)) ?? item;
+  const directions = open || pair ? [] : state.directions.value;
   const bars = directions.map((direction, i) => ({
     direction,
     reading: read(item, direction, view),
-    y: ROW_HEIGHT / 2 + 10 * (i - (directions.length - 1) / 2),
+    y: barY(i, directions.length),
   }));
   return (
     // biome-ignore lint/a11y: a virtual list cannot be a table, and the grid holds the focus
@@ -48,16 +53,21 @@ export function RowView({ state, item, open, depth, index, id, current, layout }
       {/* biome-ignore lint/a11y: as above */}
       <div class="sw-row-name" role="gridcell" style={indent(depth, layout)}>
         <span class="sw-row-twisty">{item.type !== "tensor" && <Icon name="right" />}</span>
-        <Name item={item} trace={view.trace} flat={state.flat.value} />
-        {!open && (
+        <Name item={own} trace={trace} flat={state.flat.value} />
+        {pair && <PairChips {...{ state, pair, item, open }} />}
+        {!open && !pair && (
           <Flags counts={countFlags(nodesOf(item), view.trace, state.store.limits.value)} />
         )}
       </div>
-      <svg class="sw-row-plot" width={layout.plotWidth} height={ROW_HEIGHT} aria-hidden="true">
-        {bars.map((bar) => (
-          <Bar key={bar.direction} {...bar} layout={layout} />
-        ))}
-      </svg>
+      {pair ? (
+        <PairCells {...{ state, pair, item, open, layout }} />
+      ) : (
+        <svg class="sw-row-plot" width={layout.plotWidth} height={ROW_HEIGHT} aria-hidden="true">
+          {bars.map((bar) => (
+            <Bar key={bar.direction} {...bar} layout={layout} />
+          ))}
+        </svg>
+      )}
       {bars.map(({ direction, reading }) => (
         // biome-ignore lint/a11y: as above
         <div key={direction} class="sw-row-value" role="gridcell" data-fault={reading.fault}>

@@ -4,12 +4,17 @@ import { ZOOM_STEP } from "./keys";
 import type { Order } from "./rows";
 import type { Filter, ScalesState } from "./state";
 
-const ORDERS: Record<Order, string> = {
+const ORDERS = {
   execution: "Execution order",
   "fwd largest": "Largest forward",
   "fwd smallest": "Smallest forward",
   "bwd largest": "Largest backward",
   "bwd smallest": "Smallest backward",
+};
+const COMPARED_ORDERS: Record<Order, string> = {
+  ...ORDERS,
+  "fwd different": "Most different forward",
+  "bwd different": "Most different backward",
 };
 const SPANS = { step: "Min/max: this step", all: "Min/max: all steps" };
 const FILTERS: [Filter, text: string, title: string][][] = [
@@ -51,7 +56,7 @@ export function Toolbar({ state }: { state: ScalesState }) {
         <Select
           label="Sort"
           value={state.order.value}
-          options={ORDERS}
+          options={state.store.pair.value ? COMPARED_ORDERS : (ORDERS as typeof COMPARED_ORDERS)}
           onChange={(order) => {
             state.order.value = order;
           }}

@@ -8,6 +8,11 @@ export const ZERO_LANE = 16;
 const END_MARGIN = 10;
 const VALUES_WIDTH = 124;
 
+/** The middle of bar `i` of a row's `count`. */
+export function barY(i: number, count: number): number {
+  return ROW_HEIGHT / 2 + 10 * (i - (count - 1) / 2);
+}
+
 export interface Layout {
   nameWidth: number;
   plotWidth: number;

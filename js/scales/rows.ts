@@ -12,7 +12,7 @@ export interface Row {
   open: boolean;
 }
 
-export type Order = "execution" | `${Direction} ${"largest" | "smallest"}`;
+export type Order = "execution" | `${Direction} ${"largest" | "smallest" | "different"}`;
 
 /** What selecting a row selects. A fold is no module, and selects nothing. */
 export function nameOf({ item }: Pick<Row, "item">): string | null {

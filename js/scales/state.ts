@@ -1,5 +1,6 @@
 /** The Scales view's own settings, and all that follows from them. They outlive a tab switch. */
 import { batch, computed, signal } from "@preact/signals";
+import { byDifference } from "../compare/difference";
 import { lineage } from "../state/paths";
 import { DIRECTIONS, type Direction } from "../state/protocol";
 import type { Store } from "../state/store";
@@ -47,12 +48,12 @@ export class ScalesState {
 
   /** A pruned tensor still gets its row while it is selected. */
   private readonly exception = computed(() => {
-    const node = this.store.structure.value?.byId.get(this.store.selected.value ?? "");
+    const node = this.store.listed.value?.byId.get(this.store.selected.value ?? "");
     return node?.view && this.shown.value.activations && !this.passes(node) ? node : null;
   });
 
   private readonly root = computed(() => {
-    const nodes = this.store.structure.value?.nodes ?? [];
+    const nodes = this.store.listed.value?.nodes ?? [];
     const exception = this.exception.value;
     return rootOf(nodes.filter((node) => this.passes(node) || node === exception));
   });
@@ -63,7 +64,7 @@ export class ScalesState {
 
   readonly rows = computed<readonly Row[]>(() => {
     const { store } = this;
-    const structure = store.structure.value;
+    const structure = store.listed.value;
     if (!structure) return [];
     if (!this.flat.value) {
       const open = { module: store.expanded.value, fold: this.unfolded.value };
@@ -72,11 +73,15 @@ export class ScalesState {
     const found = matching(this.root.value.nodes, structure, store.search.value);
     const order = this.order.value;
     if (order === "execution" || !store.trace.value) return flatRows(found);
+    if (order.endsWith("different") && store.pair.value) {
+      const direction = order.startsWith("fwd") ? "fwd" : "bwd";
+      return flatRows(byDifference(found, store.pair.value, direction));
+    }
     return flatRows(sorted(found, store.trace.value, store.metric.value, order));
   });
 
   readonly arrows = computed(() => {
-    const structure = this.store.structure.value;
+    const structure = this.store.listed.value;
     return structure && !this.flat.value ? arrowsBetween(this.rows.value, structure) : [];
   });
 
@@ -88,7 +93,7 @@ export class ScalesState {
   /** The index of the row that keys act on, or -1. */
   readonly current = computed(() => {
     const rows = this.rows.value;
-    const [structure, selected] = [this.store.structure.value, this.store.selected.value];
+    const [structure, selected] = [this.store.listed.value, this.store.selected.value];
     const key = this.cursorKey.value;
     const at = key === null ? -1 : rows.findIndex((row) => row.key === key);
     return at < 0 && structure && selected !== null ? findRow(rows, structure, selected) : at;
@@ -108,7 +113,8 @@ export class ScalesState {
   readonly range = computed<Range>(() => {
     const view = this.viewpoint.value;
     if (this.zoom.value || !view) return this.zoom.value ?? [0, 1];
-    const shown = view.pinned ? [...view.spanned, view.pinned] : view.spanned;
+    const ghost = this.store.pair.value?.b ?? view.pinned;
+    const shown = ghost ? [...view.spanned, ghost] : view.spanned;
     return fittedRange(shown, this.traces.value, view.metric, this.store.limits.value);
   });
 

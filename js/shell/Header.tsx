@@ -1,8 +1,11 @@
 /** What is being tracked, how far it has come, and what could not be measured. */
 import { useState } from "preact/hooks";
+import type { Side } from "../compare/align";
+import { Tag } from "../compare/Tag";
 import { MARK_INF, type StatusFrame } from "../state/protocol";
 import type { Run } from "../state/run";
 import type { Store } from "../state/store";
+import type { Trace } from "../state/trace";
 import { formatCount, formatInteger, formatNumber, formatShare } from "../ui/format";
 import { Icon } from "../ui/Icon";
 
@@ -23,6 +26,16 @@ function latestLoss(run: Run): number | null {
 
 export function Header({ store }: { store: Store }) {
   const run = store.run.value;
+  if (!run.other) return <RunLine run={run} />;
+  return (
+    <>
+      <RunLine run={run} side="a" />
+      <RunLine run={run.other} side="b" />
+    </>
+  );
+}
+
+function RunLine({ run, side }: { run: Run; side?: Side }) {
   if (!run.status) {
     return (
       <header class="sw-header">
@@ -42,6 +55,7 @@ export function Header({ store }: { store: Store }) {
   const captures = interval ? ` All ops are captured every ${formatInteger(interval)} steps.` : "";
   return (
     <header class="sw-header">
+      {side && <Tag side={side} />}
       <strong class="sw-model">{model.name || "scalewidget"}</strong>
       <span class="sw-facts" title={`${formatInteger(model.parameters)} parameters`}>
         {facts.filter(Boolean).join(" · ")}
@@ -70,16 +84,20 @@ export function Header({ store }: { store: Store }) {
   );
 }
 
+function noticesOf({ status }: Run, trace: Trace | null | undefined): string[] {
+  const replaced = status?.state === "replaced" ? [STATES.replaced] : [];
+  return [...replaced, ...(status?.notices ?? []), ...(trace?.notices ?? [])];
+}
+
 export function Notices({ store }: { store: Store }) {
   const [all, setAll] = useState(false);
-  const status = store.run.value.status;
-  const notices = [
-    ...new Set([
-      ...(status?.state === "replaced" ? [STATES.replaced] : []),
-      ...(status?.notices ?? []),
-      ...(store.trace.value?.notices ?? []),
-    ]),
-  ];
+  const run = store.run.value;
+  const own = noticesOf(run, store.trace.value);
+  const others = run.other && noticesOf(run.other, store.pair.value?.b);
+  const notices = [...new Set([...own, ...(others ?? [])])].map((text) => {
+    if (!others || own.includes(text) === others.includes(text)) return text;
+    return `${own.includes(text) ? "A" : "B"}: ${text}`;
+  });
   if (!notices.length) return null;
   return (
     <div class="sw-notices" role="status">

@@ -1,6 +1,8 @@
 /** The frame around the three views. */
 import type { ComponentType } from "preact";
 import { useErrorBoundary, useState } from "preact/hooks";
+import { Banner } from "../compare/Banner";
+import { Strip } from "../findings/Strip";
 import { GraphView } from "../graph/GraphView";
 import { Inspector } from "../inspector/Inspector";
 import { ScalesView } from "../scales/ScalesView";
@@ -19,8 +21,10 @@ export function Shell({ store }: { store: Store }) {
   return (
     <>
       <Header store={store} />
+      <Strip store={store} />
       <Notices store={store} />
       <Controls store={store} panel={panel} />
+      <Banner store={store} />
       <div class="sw-body">
         <div class="sw-stage" id={panel} role="tabpanel" aria-label={view}>
           <Guarded key={view} store={store} Part={VIEWS[view]} />

@@ -6,7 +6,7 @@ import { Icon, IconButton } from "../ui/Icon";
 const brief = (trace: Trace): string => stepName(trace).replace("step ", "");
 
 export function StepSlider({ store }: { store: Store }) {
-  const { traces } = store.run.value;
+  const traces = store.captures.value;
   const trace = store.trace.value;
   const pinned = store.pinned.value;
   if (!trace) return null;
@@ -49,17 +49,19 @@ export function StepSlider({ store }: { store: Store }) {
       <output title={`${stepName(trace)}: capture ${at + 1} of ${traces.length}`}>
         {brief(trace)}
       </output>
-      <button
-        type="button"
-        class="sw-button"
-        aria-label="Pin"
-        aria-pressed={pinned !== null}
-        title={pinned ? "Remove the ghost" : "Keep this step as a ghost to compare against"}
-        onClick={pin}
-      >
-        <Icon name="pin" />
-        {pinned && brief(pinned)}
-      </button>
+      {!store.pair.value && (
+        <button
+          type="button"
+          class="sw-button"
+          aria-label="Pin"
+          aria-pressed={pinned !== null}
+          title={pinned ? "Remove the ghost" : "Keep this step as a ghost to compare against"}
+          onClick={pin}
+        >
+          <Icon name="pin" />
+          {pinned && brief(pinned)}
+        </button>
+      )}
     </div>
   );
 }

@@ -127,7 +127,10 @@ export interface HistogramFrame {
   counts: Float64Array;
 }
 
-export type Frame = StatusFrame | StructureFrame | TraceFrame | SeriesFrame | HistogramFrame;
+export type Frame = (StatusFrame | StructureFrame | TraceFrame | SeriesFrame | HistogramFrame) & {
+  /** It is of the run that the first is compared with. */
+  other?: boolean;
+};
 
 const ARRAYS = {
   uint8: Uint8Array,
@@ -138,8 +141,8 @@ const ARRAYS = {
 
 export function decode(frame: DataView | Uint8Array): Frame {
   const rest = new Uint8Array(frame.buffer, frame.byteOffset + 1, frame.byteLength - 1);
-  const compressed = new Uint8Array(frame.buffer, frame.byteOffset, 1)[0] === 1;
-  const body = compressed ? unzlibSync(rest) : rest;
+  const flags = new DataView(frame.buffer, frame.byteOffset).getUint8(0);
+  const body = flags & 1 ? unzlibSync(rest) : rest;
   const end = 4 + new DataView(body.buffer, body.byteOffset).getUint32(0, true);
   const header = JSON.parse(new TextDecoder().decode(body.subarray(4, end)));
   const buffer = body.slice(end).buffer; // a copy, so that the arrays are aligned
@@ -149,5 +152,5 @@ export function decode(frame: DataView | Uint8Array): Frame {
     header[name] = array;
     offset += Math.ceil(array.byteLength / 8) * 8;
   }
-  return header;
+  return flags & 2 ? { ...header, other: true } : header;
 }

@@ -13,6 +13,8 @@ export interface Run {
   layers: ReadonlyMap<string, Table>;
   /** Histograms that the user logged, by name, in step order. */
   histograms: ReadonlyMap<string, readonly HistogramFrame[]>;
+  /** In a comparison, run B. */
+  other?: Run;
 }
 
 export const EMPTY_RUN: Run = {
@@ -26,10 +28,14 @@ export const EMPTY_RUN: Run = {
 
 /** Where a snapshot starts from. Structures stay, so that nothing is laid out again. */
 export function emptied(run: Run): Run {
-  return { ...EMPTY_RUN, structures: run.structures };
+  const { structures, other } = run;
+  return { ...EMPTY_RUN, structures, ...(other && { other: emptied(other) }) };
 }
 
 export function apply(run: Run, frame: Frame): Run {
+  if (frame.other) {
+    return { ...run, other: apply(run.other ?? EMPTY_RUN, { ...frame, other: false }) };
+  }
   switch (frame.type) {
     case "structure": {
       if (run.structures.has(frame.key)) return run;

@@ -1,11 +1,12 @@
 /** The state that the views and the inspector share. One store serves all views of a widget. */
 import { batch, computed, signal } from "@preact/signals";
+import { pairsOf } from "../compare/align";
 import { formatNamed, narrowestFormat } from "./formats";
 import { defaultExpanded } from "./opening";
 import { lineage, parentOf } from "./paths";
 import type { Metric, View } from "./protocol";
 import { EMPTY_RUN, type Run } from "./run";
-import type { Trace } from "./trace";
+import { nearestTrace, type Trace } from "./trace";
 
 export class Store {
   readonly run = signal<Run>(EMPTY_RUN);
@@ -26,20 +27,38 @@ export class Store {
   /** Changes whenever the host's theme does, so that canvases can read their colours again. */
   readonly theme = signal<"light" | "dark">("light");
 
+  /** In a comparison, the captures of the two runs that go together. */
+  readonly pairs = computed(() => {
+    const { traces, other } = this.run.value;
+    return other ? pairsOf(traces, other.traces) : [];
+  });
+
+  /** The steps that can be looked at. In a comparison, they and `trace` are run A's. */
+  readonly captures = computed<readonly Trace[]>(() => {
+    const pairs = this.pairs.value;
+    return pairs.length ? pairs.map(({ a }) => a) : this.run.value.traces;
+  });
+
   /** The captured step nearest to `step`. */
   readonly trace = computed<Trace | null>(() => {
-    const { traces } = this.run.value;
-    const step = this.step.value;
-    if (step === null || !traces.length) return traces.at(-1) ?? null;
-    return traces.reduce((a, b) => (Math.abs(b.step - step) < Math.abs(a.step - step) ? b : a));
+    const [traces, step] = [this.captures.value, this.step.value];
+    return step === null ? (traces.at(-1) ?? null) : nearestTrace(traces, step);
   });
+
+  readonly pair = computed(() => this.pairs.value.find(({ a }) => a === this.trace.value));
 
   /** Unlike `trace`, this stays the same while steps run the same ops. */
   readonly structure = computed(() => this.trace.value?.structure);
 
+  /** The tensors that get rows: in a comparison, those of both runs. */
+  readonly listed = computed(() => this.pair.value?.structure ?? this.structure.value);
+
   /** The chosen format, else the narrowest that many activations are in. */
   readonly shownFormat = computed<string>(() => {
-    const ops = this.structure.value?.nodes.filter(({ kind }) => kind === "activation") ?? [];
+    const nodes = [this.structure.value, this.pair.value?.b.structure].flatMap(
+      (s) => s?.nodes ?? [],
+    );
+    const ops = nodes.filter(({ kind }) => kind === "activation");
     return this.format.value ?? narrowestFormat(ops.map(({ dtype }) => dtype));
   });
 
@@ -69,7 +88,7 @@ export class Store {
 
   /** Selects a tensor's id or a module's path, and opens the modules around it. */
   reveal(name: string): void {
-    const holder = this.trace.peek()?.structure.byId.get(name)?.module ?? parentOf(name);
+    const holder = this.listed.peek()?.byId.get(name)?.module ?? parentOf(name);
     const closed = lineage(holder).filter((path) => !this.expanded.peek().has(path));
     batch(() => {
       if (closed.length) this.expanded.value = new Set([...this.expanded.peek(), ...closed]);

@@ -97,6 +97,11 @@ export function readTrace(frame: TraceFrame, structure: Structure): Trace {
   };
 }
 
+export function nearestTrace(traces: readonly Trace[], step: number): Trace | null {
+  if (!traces.length) return null;
+  return traces.reduce((a, b) => (Math.abs(b.step - step) < Math.abs(a.step - step) ? b : a));
+}
+
 export function stepName({ step, origin }: Trace): string {
   return origin === "probe" ? "probe" : `${origin} ${step}`;
 }

@@ -87,7 +87,10 @@ export function Chart({ state, spec }: Props) {
         {listed &&
           spec.lines.map((line) => (
             <span key={line.label} class="sw-chart-key" title={line.label}>
-              <i style={{ background: lineColor(line.color, theme) }} />
+              <i
+                data-dashed={line.dashed || undefined}
+                style={{ background: lineColor(line.color, theme) }}
+              />
               <span class="sw-chart-note">
                 <bdi>{line.label}</bdi>
               </span>

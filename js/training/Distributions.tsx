@@ -12,7 +12,7 @@ import type { TrainingState } from "./state";
 const PART_COLORS = { weights: 0, gradients: 1, activations: 4 };
 
 export function Distributions({ state }: { state: TrainingState }) {
-  const { traces, histograms } = state.store.run.value;
+  const { traces, histograms } = state.sideRun.value;
   const focus = state.focus.value;
   const names = [...histograms.keys()];
   const chosen = state.histogram.value ?? (traces.length ? null : (names[0] ?? null));

@@ -25,7 +25,7 @@ function sourcesOf(run: Run): Map<string, () => Table> {
 
 export function Heatmap({ state }: { state: TrainingState }) {
   const { store } = state;
-  const [run, expanded, search] = [store.run.value, store.expanded.value, store.search.value];
+  const [run, expanded, search] = [state.sideRun.value, store.expanded.value, store.search.value];
   const sources = useMemo(() => sourcesOf(run), [run.model, run.layers]);
   const chosen = state.heatMetric.value;
   const metric = sources.has(chosen) ? chosen : ([...sources.keys()][0] ?? "");

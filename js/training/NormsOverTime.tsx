@@ -1,4 +1,5 @@
 /** The inspector's charts of one parameter's or module's norms. */
+import { chartsOfBoth } from "../compare/charts";
 import type { Store } from "../state/store";
 import { Chart } from "./Chart";
 import { builtInChart } from "./catalog";
@@ -8,10 +9,11 @@ import "./chart.css";
 const METRICS = ["grad_norm", "weight_norm", "update_ratio"];
 
 export function NormsOverTime({ store, name }: { store: Store; name: string }) {
-  const run = store.run.value;
-  const charts = METRICS.filter((metric) =>
-    (name ? run.layers : run.model).get(metric)?.columns.has(name),
-  ).flatMap((metric) => builtInChart(run, metric, name) ?? []);
+  const charts = chartsOfBoth(store.run.value, (run) =>
+    METRICS.filter((metric) =>
+      (name ? run.layers : run.model).get(metric)?.columns.has(name),
+    ).flatMap((metric) => builtInChart(run, metric, name) ?? []),
+  );
   // The Training view draws the same lines, larger.
   if (!charts.length || store.view.value === "training") return null;
   return (

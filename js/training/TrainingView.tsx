@@ -1,5 +1,8 @@
 /** The Training view: line charts on one side, the layers and their distributions on the other. */
 import { useState } from "preact/hooks";
+import { chartsOfBoth, groupsOfBoth } from "../compare/charts";
+import { SideSwitch } from "../compare/Tag";
+import type { Run } from "../state/run";
 import type { Store } from "../state/store";
 import { confined } from "./axis";
 import { Chart } from "./Chart";
@@ -15,18 +18,22 @@ import "./layers.css";
 /** A group with more charts than this starts closed, and opens this many at a time. */
 const PAGE = 12;
 
+function hasCharts(run: Run): boolean {
+  // Step 0 is the probe, which is no training.
+  const trained = (run.status?.step ?? 0) > 0 && run.model.size + run.layers.size > 0;
+  return trained || families(run).size > 0 || run.histograms.size > 0;
+}
+
 export function TrainingView({ store }: { store: Store }) {
   const state = stateOf(store);
   const run = store.run.value;
-  // Step 0 is the probe, which is no training.
-  const trained = (run.status?.step ?? 0) > 0 && run.model.size + run.layers.size > 0;
-  if (!trained && !families(run).size && !run.histograms.size) {
+  if (!hasCharts(run) && !(run.other && hasCharts(run.other))) {
     const live = run.status?.state === "tracking" || run.status?.state === "following";
     return (
       <div class="sw-empty">
         {live
           ? "No training steps yet. Run your loop as it is: charts appear at the first optimizer step."
-          : "This run has no training steps."}
+          : `${run.other ? "Neither run has" : "This run has no"} training steps.`}
       </div>
     );
   }
@@ -38,11 +45,11 @@ export function TrainingView({ store }: { store: Store }) {
       <div class="sw-training-body">
         <div class="sw-training-charts">
           <div class="sw-training-grid">
-            {mainCharts(run, focus).map((spec) => (
+            {chartsOfBoth(run, (one) => mainCharts(one, focus)).map((spec) => (
               <Chart key={spec.key} state={state} spec={spec} />
             ))}
           </div>
-          {groupedCharts(run, focus, matches).map((group) => (
+          {groupsOfBoth(run, (one) => groupedCharts(one, focus, matches)).map((group) => (
             <Section key={group.name} state={state} group={group} searching={!!matches} />
           ))}
         </div>
@@ -141,6 +148,7 @@ function Toolbar({ state }: { state: TrainingState }) {
         </button>
       )}
       <span class="sw-training-at">{step === null ? "latest values" : `values at ${step}`}</span>
+      {store.run.value.other && <SideSwitch side={state.side} />}
     </div>
   );
 }

@@ -9,6 +9,7 @@ export interface Line {
   name: string;
   /** An index for `lineColor`. */
   color: number;
+  dashed?: boolean;
 }
 
 export interface ChartSpec {

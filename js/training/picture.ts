@@ -10,6 +10,7 @@ type Positions = (number | null)[];
 
 export interface Stroke {
   color: number;
+  dashed: boolean;
   steps: number[];
   main: Positions;
   /** The unsmoothed line, when `main` is smoothed. */
@@ -57,7 +58,7 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
   flags.skipped = skips?.steps.filter((step, i) => skips.values[i] && inRange(step)) ?? [];
   const wasSkipped = new Set(flags.skipped);
 
-  const lines = spec.lines.map(({ table, name, color }) => {
+  const lines = spec.lines.map(({ table, name, color, dashed = false }) => {
     const series = seriesOf(table, name);
     const cut = (values: number[]) => values.slice(...within(series.steps, range));
     const [steps, values, lows] = [cut(series.steps), cut(series.values), cut(series.lows)];
@@ -71,7 +72,7 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
     });
     const smoothed = smoothing ? cut(smooth(series, smoothing)) : null;
     const thinned = lows.some((low, i) => low < (values[i] as number));
-    return { color, steps, values, smoothed, lows: thinned ? lows : null };
+    return { color, dashed, steps, values, smoothed, lows: thinned ? lows : null };
   });
 
   // The points just outside the range lead lines off the edge, but must not stretch the axis.
@@ -88,8 +89,9 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
   return {
     flags,
     ticks: axis.ticks.map(({ at, label }) => ({ at, label: label + suffix })),
-    strokes: lines.map(({ color, steps, values, smoothed, lows }) => ({
+    strokes: lines.map(({ color, dashed, steps, values, smoothed, lows }) => ({
       color,
+      dashed,
       steps,
       main: place(smoothed ?? values),
       raw: smoothed && place(values),

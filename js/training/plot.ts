@@ -39,13 +39,16 @@ export class Plot {
   draw(scene: Scene): void {
     this.scene = scene;
     const { picture, width, height, ink } = scene;
-    // Drawn last to first, so that a chart's main line lies on top.
-    const strokes = picture.strokes.toReversed();
+    // Drawn last to first, so that a chart's main line lies on top, but for dashes it would hide.
+    const strokes = picture.strokes.toReversed().sort((a, b) => +a.dashed - +b.dashed);
     const tables = strokes.map(({ steps, raw, main }) =>
       raw ? [steps, raw, main] : [steps, main],
     );
     const data = uPlot.join(tables as uPlot.AlignedData[]);
-    const look = JSON.stringify([ink, strokes.map(({ color, raw }) => [ink.line(color), !raw])]);
+    const look = JSON.stringify([
+      ink,
+      strokes.map((one) => [ink.line(one.color), one.dashed, !one.raw]),
+    ]);
     if (look !== this.look) this.destroy();
     this.look = look;
     const chart = this.chart ?? new uPlot(this.options(strokes), data, this.element);
@@ -72,9 +75,10 @@ export class Plot {
     };
     const box = () => plotBox(this.scene.width, 0, this.scene.picture.ticks);
     const steps = () => stepTicks(this.scene.range, box().width);
-    const series = strokes.flatMap(({ color, raw }) => {
+    const series = strokes.flatMap(({ color, dashed, raw }) => {
       const line = { stroke: ink.line(color), width: 1.4, points: { show: false }, pxAlign: 0 };
-      return raw ? [{ ...line, width: 1, alpha: 0.25 }, line] : [line];
+      const main = dashed ? { ...line, dash: [4 * uPlot.pxRatio, 3 * uPlot.pxRatio] } : line;
+      return raw ? [{ ...line, width: 1, alpha: 0.25 }, main] : [main];
     });
     return {
       ...{ width, height, series: [{}, ...series] },
@@ -114,7 +118,7 @@ function decorate(context: CanvasRenderingContext2D, scene: Scene): void {
   context.beginPath();
   context.rect(box.left - 3, 0, box.width + 6, box.top + box.height + 1);
   context.clip();
-  for (const { color, steps, main, raw, low } of picture.strokes.toReversed()) {
+  for (const { color, dashed, steps, main, raw, low } of picture.strokes.toReversed()) {
     context.fillStyle = ink.line(color);
     if (low) {
       const edge = (positions: (number | null)[]) =>
@@ -132,10 +136,13 @@ function decorate(context: CanvasRenderingContext2D, scene: Scene): void {
     context.beginPath();
     main.forEach((position, i) => {
       if (position === null || !(few || (main[i - 1] == null && main[i + 1] == null))) return;
-      context.moveTo(x(steps[i] as number), y(position));
-      context.arc(x(steps[i] as number), y(position), few ? 2.4 : 1.4, 0, 2 * Math.PI);
+      const radius = (few ? 2.4 : 1.4) + (dashed ? 1 : 0);
+      context.moveTo(x(steps[i] as number) + radius, y(position));
+      context.arc(x(steps[i] as number), y(position), radius, 0, 2 * Math.PI);
     });
-    context.fill();
+    Object.assign(context, { strokeStyle: ink.line(color), lineWidth: 1 }).setLineDash([]);
+    if (dashed) context.stroke();
+    else context.fill();
   }
   for (const flag of ["zero", "skipped", "inf", "nan"] as const) {
     const pixels = new Set(picture.flags[flag].map((step) => Math.round(x(step))));

@@ -1,5 +1,6 @@
 /** The Training view's own settings. They are kept per store, so they outlive a tab switch. */
 import { computed, type Signal, signal } from "@preact/signals";
+import type { Side } from "../compare/align";
 import type { Run } from "../state/run";
 import type { Store } from "../state/store";
 import { focusOf } from "./focus";
@@ -21,6 +22,13 @@ export class TrainingState {
   readonly histogram = signal<string | null>(null);
   /** Whether the heatmap has had its one chance to open the tree. */
   opened = false;
+
+  /** In a comparison, whose run the heatmap and the distributions show. */
+  readonly side = signal<Side>("a");
+  readonly sideRun = computed(() => {
+    const run = this.store.run.value;
+    return (this.side.value === "b" && run.other) || run;
+  });
 
   readonly focus = computed(() => focusOf(this.store.selected.value, this.store.trace.value));
   readonly extent = computed(() => extentOf(this.store.run.value));
@@ -50,7 +58,8 @@ export function setIn<T>(map: Signal<ReadonlyMap<string, T>>, key: string, value
 /** All the steps that have a value, with half a step to spare at each end. */
 function extentOf(run: Run): Range {
   let [first, last] = [Infinity, -Infinity];
-  for (const { rows } of [...run.model.values(), ...run.layers.values()]) {
+  const tables = [run, run.other ?? run].flatMap((one) => [...one.model, ...one.layers]);
+  for (const [, { rows }] of tables) {
     first = Math.min(first, rows[0]?.first ?? first);
     last = Math.max(last, rows.at(-1)?.last ?? last);
   }

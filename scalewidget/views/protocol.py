@@ -1,8 +1,9 @@
 """Records to the frames that the browser reads. `js/state/protocol.ts` is the other side.
 
-A frame is one byte (1 if the rest is zlib-compressed), then a little-endian uint32 length, that
-many bytes of JSON, and binary arrays, each starting at a multiple of 8 from the first. The JSON
-has the frame's `type`, and under `arrays` the [name, dtype, length] of each array.
+A frame is one byte of flags (1: the rest is zlib-compressed; 2: it is of the run that the first
+is compared with), then a little-endian uint32 length, that many bytes of JSON, and binary arrays,
+each starting at a multiple of 8 from the first. The JSON has the frame's `type`, and under `arrays`
+the [name, dtype, length] of each array.
 """
 
 from __future__ import annotations
@@ -44,6 +45,10 @@ def _frame(header: dict[str, Any], *, compress: bool = True, **arrays: NDArray) 
     chunks += [a.tobytes() + bytes(-a.nbytes % 8) for a in arrays.values()]
     body = b"".join(chunks)
     return b"\1" + zlib.compress(body, 1) if compress else b"\0" + body
+
+
+def of_other_run(frame: bytes) -> bytes:
+    return bytes([frame[0] | 2]) + frame[1:]
 
 
 def status_frame(data: RunData, findings: Sequence[Finding], trace_steps: Sequence[int]) -> bytes:

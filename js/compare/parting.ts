@@ -1,0 +1,113 @@
+/**
+ * Where two runs part: the first tensor, in the order of computation, that differs by more than a
+ * tolerance. Everything after it may only inherit the difference.
+ *
+ * Runs in the same dtypes compute the same numbers until something changes, so their tolerance is
+ * zero. Runs in different dtypes differ everywhere, so theirs is a few of the coarser's roundings.
+ */
+import { FORMATS } from "../state/formats";
+import { DIRECTIONS, type Direction } from "../state/protocol";
+import type { Run } from "../state/run";
+import type { TensorNode } from "../state/trace";
+import { type Pair, related } from "./align";
+import { differenceAt } from "./difference";
+
+const ROUNDINGS = 8;
+const CASTS = /^(to|type|type_as|float|double|half|bfloat16)$/;
+
+export interface Place {
+  pair: Pair;
+  node: TensorNode;
+  direction: Direction;
+  /** `a` and `b`: only that run has the tensor. */
+  cause: "values" | "shape" | "a" | "b";
+  size: number;
+}
+
+export interface Tolerance {
+  size: number;
+  /** The coarsest dtype that a tensor has in only one run; null if there is none. */
+  dtype: string | null;
+}
+
+export type Verdict =
+  | { kind: "unrelated" }
+  | { kind: "same"; pairs: readonly Pair[] }
+  /** `place` is where they part, or for runs that stay close, where they differ most. */
+  | { kind: "parted" | "close"; place: Place; tolerance: Tolerance };
+
+export function toleranceOf({ a, b }: Pair): Tolerance {
+  let tolerance: Tolerance = { size: 0, dtype: null };
+  for (const node of a.structure.nodes) {
+    const other = b.structure.byId.get(node.id)?.dtype ?? node.dtype;
+    for (const dtype of other === node.dtype ? [] : [node.dtype, other]) {
+      const format = FORMATS.get(dtype);
+      const rounding = format ? format.smallestSubnormal / format.smallestNormal / 2 : 0;
+      if (ROUNDINGS * rounding > tolerance.size) tolerance = { size: ROUNDINGS * rounding, dtype };
+    }
+  }
+  return tolerance;
+}
+
+function placeOf(pair: Pair, node: TensorNode, direction: Direction): Place | null {
+  const [inA, inB] = [pair.a, pair.b].map(({ structure }) => structure.byId.get(node.id));
+  const at = { pair, node, direction, size: Infinity };
+  if (!inA || !inB) {
+    // A view changes no value, and what a cast changes shows in the op that reads it.
+    return node.view || CASTS.test(node.op) ? null : { ...at, cause: inA ? "a" : "b" };
+  }
+  if (String(pair.a.shapes[inA.index]) !== String(pair.b.shapes[inB.index])) {
+    return { ...at, cause: "shape" };
+  }
+  const size = differenceAt(pair, node.id, direction);
+  return size > 0 ? { ...at, cause: "values", size } : null;
+}
+
+function judge(pair: Pair): Verdict {
+  if (!related(pair)) return { kind: "unrelated" };
+  const tolerance = toleranceOf(pair);
+  let largest: Place | null = null;
+  for (const direction of DIRECTIONS) {
+    const { nodes } = pair.structure;
+    for (const node of direction === "fwd" ? nodes : nodes.toReversed()) {
+      const place = placeOf(pair, node, direction);
+      if (!place) continue;
+      // A weight's gradient can cancel to pure rounding error, as a key bias's does.
+      const summed = direction === "bwd" && node.kind === "parameter";
+      if (tolerance.size && summed && place.size < Infinity) continue;
+      if (place.size > tolerance.size) return { kind: "parted", place, tolerance };
+      if (place.size > (largest?.size ?? 0)) largest = place;
+    }
+  }
+  return largest ? { kind: "close", place: largest, tolerance } : { kind: "same", pairs: [pair] };
+}
+
+const verdicts = new WeakMap<Pair, Verdict>();
+
+/**
+ * From the earliest step at which the runs part, since one update later every weight differs. Only
+ * steps that both captured count, unless there is none. Null with no captures to compare.
+ */
+export function verdictOf(all: readonly Pair[]): Verdict | null {
+  const shared = all.filter(({ a, b }) => a.step === b.step);
+  const pairs = shared.length ? shared : all.slice(0, 1);
+  let close: Extract<Verdict, { place: Place }> | null = null;
+  for (const pair of pairs) {
+    const verdict = verdicts.get(pair) ?? judge(pair);
+    verdicts.set(pair, verdict);
+    if (verdict.kind === "same") continue;
+    if (verdict.kind !== "close") return verdict;
+    if (verdict.place.size > (close?.place.size ?? 0)) close = verdict;
+  }
+  return close ?? (pairs.length ? { kind: "same", pairs } : null);
+}
+
+/** The first step at which both runs have a loss, and not the same one. */
+export function lossPartsAt(a: Run, b: Run): number | null {
+  const exact = (run: Run) => run.model.get("loss")?.rows.filter((r) => r.first === r.last) ?? [];
+  const ofB = new Map(exact(b).map((row) => [row.first, row.low[0]]));
+  const row = exact(a).find(
+    ({ first, low }) => ofB.has(first) && !Object.is(low[0], ofB.get(first)),
+  );
+  return row?.first ?? null;
+}
