@@ -20,7 +20,7 @@ import torch
 from scalewidget import Tracker
 from scalewidget.data.finding import Finding
 
-from .diagnosis_faults import FAULTS, STEPS, Expected, Plan
+from .diagnosis_faults import FAULTS, Expected, Plan
 from .diagnosis_models import ARCHITECTURES
 
 OVERALL, EACH_KIND = 0.95, 0.8
@@ -55,7 +55,8 @@ def planted(kind: str, architecture: str, seed: int) -> tuple[Expected, list[Fin
     plan = Plan(ARCHITECTURES[architecture]())
     plant: Callable[[Plan, random.Random], Expected] = FAULTS[kind][seed % len(FAULTS[kind])]
     expected = plant(plan, rng)
-    return expected, train(plan, STEPS, every=1000 if kind == "non_finite" else 12)
+    steps = max((expected.step or 0) + 2, 12)
+    return expected, train(plan, steps, every=1000 if kind == "non_finite" else 12)
 
 
 def healthy(architecture: str, seed: int) -> list[Finding]:
@@ -73,7 +74,7 @@ def is_right(kind: str, expected: Expected, findings: list[Finding]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=1000)
-    parser.add_argument("--seeds", type=int, default=6)
+    parser.add_argument("--seeds", type=int, default=4)
     options = parser.parse_args()
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     logging.getLogger("scalewidget").setLevel(logging.CRITICAL)

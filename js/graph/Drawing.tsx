@@ -1,5 +1,7 @@
 /** A picture as SVG. Only this is redrawn when a step brings new values. */
 import type { ComponentChildren } from "preact";
+import { Badge } from "../findings/Badge";
+import { findingsAt, type Located } from "../findings/locate";
 import { groupBy } from "../state/groupBy";
 import { Card } from "./Card";
 import type { ColourScale } from "./colour";
@@ -16,6 +18,7 @@ interface DrawingProps {
   scale: ColourScale;
   marks: Marks;
   saved: boolean;
+  findings: readonly Located[];
   /** The item that the keyboard is on, and the element id that tells screen readers so. */
   cursor: { key: string | null; id: string };
 }
@@ -23,9 +26,15 @@ interface DrawingProps {
 /** Wires overlap where they share a lane, so the ones that matter go on top. */
 const LAYERS: readonly Relation[] = ["unrelated", undefined, "before", "after"];
 
-export function Drawing({ picture, gauge, scale, marks, saved, cursor }: DrawingProps) {
+export function Drawing({ picture, gauge, scale, marks, saved, findings, cursor }: DrawingProps) {
   const { flow, trace, direction } = gauge;
   const notesOf = (item: Item) => (saved ? savedNotes(flow, trace, item) : []);
+  const findingsIn = (item: Item) =>
+    findingsAt(findings, {
+      path: item.kind === "vertex" ? null : item.path,
+      holds: (row) => item.vertices.includes(flow.byRow.get(row) ?? -1),
+      open: picture.open.has(item),
+    });
   const placed = (item: Item, { x, y }: Rect, children: ComponentChildren) => (
     // biome-ignore lint/a11y/useSemanticElements: SVG has no button element
     <g
@@ -43,6 +52,7 @@ export function Drawing({ picture, gauge, scale, marks, saved, cursor }: Drawing
       transform={`translate(${x} ${y})`}
     >
       {children}
+      <Badge findings={findingsIn(item)} x={-7} y={-8} />
     </g>
   );
   const items = [...picture.rects];

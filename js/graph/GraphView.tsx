@@ -5,6 +5,7 @@
  */
 import { type Signal, useSignal } from "@preact/signals";
 import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { findingsOf } from "../findings/state";
 import type { Store } from "../state/store";
 import type { Trace } from "../state/trace";
 import { IconButton } from "../ui/Icon";
@@ -72,13 +73,14 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
     [picture, selection, found],
   );
   const [saved, anchor] = [state.saved.value, state.anchor.value];
+  const { located, active } = findingsOf(store);
+  const findings = isCurrent ? located.value : null;
   // The run changes several times a second, mostly with no new trace.
   const drawing = useMemo(() => {
     const cursor = { key: anchor, id: state.cursorId };
-    return (
-      picture && gauge && marks && <Drawing {...{ picture, gauge, scale, marks, saved, cursor }} />
-    );
-  }, [picture, gauge, scale, marks, saved, anchor]);
+    const rest = { scale, saved, cursor, findings: findings ?? [] };
+    return picture && gauge && marks && <Drawing {...{ picture, gauge, marks }} {...rest} />;
+  }, [picture, gauge, scale, marks, saved, anchor, findings]);
   const notice = error
     ? `The graph could not be laid out: ${error.message}`
     : noticeOf(trace, picture);
@@ -88,7 +90,7 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
   };
 
   return (
-    <div class="sw-graph" ref={view}>
+    <div class="sw-graph" ref={view} data-severity={active.value?.severity}>
       <Toolbar state={state} direction={direction} found={found} />
       {notice && (
         <div class="sw-graph-notice" role="status">

@@ -1,5 +1,6 @@
 /** The Graph view's own state. It is kept per store, so it outlives a tab switch. */
 import { batch, computed, signal } from "@preact/signals";
+import { findingsOf } from "../findings/state";
 import { groupBy } from "../state/groupBy";
 import type { Direction } from "../state/protocol";
 import type { Store } from "../state/store";
@@ -48,8 +49,10 @@ export class GraphState {
     const [flow, name] = [this.tree.value?.flow, this.store.selected.value];
     const seeds = flow && name ? verticesOf(flow, name) : [];
     if (!flow || !seeds.length) return null;
-    const [before, after] = [reach(flow, seeds, "sources"), reach(flow, seeds, "targets")];
-    return { name, seeds, before, after };
+    // A finding lights only the way from its op to the loss.
+    const isFinding = findingsOf(this.store).active.value !== null;
+    const before = isFinding ? new Set(seeds) : reach(flow, seeds, "sources");
+    return { name, seeds, before, after: reach(flow, seeds, "targets") };
   });
 
   constructor(readonly store: Store) {}

@@ -66,7 +66,7 @@ def findings(flow: Flow) -> list[Finding]:
 def _is_stuck(flow: Flow, index: int) -> bool:
     node = flow.nodes[index]
     op, result, given = op_name(node), flow.fwd[index], flow.fwd[node.producers[0]]
-    if result is None or given is None or not result.finite or flow.hides_before(index):
+    if result is None or given is None or not result.finite or node.indirect:
         return False
     if op in FLAT_BELOW:
         return given.max <= FLAT_BELOW[op]

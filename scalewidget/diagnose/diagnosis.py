@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Mapping
 
 from ..data.finding import Finding
 from ..data.records import Incident, OptimizerInfo
 from ..data.run_data import RunData
 from ..data.trace import Trace
-from . import bad_steps, causes, no_gradient, optimizer
+from . import bad_steps, causes, optimizer
 from .flow import Flow
 from .reviews import Reviews
 from .series import Reader
 from .trends import Trends
+from .untrained import Untrained
 
 
 class Diagnosis:
@@ -28,9 +28,8 @@ class Diagnosis:
         self._trends = Trends(self._history)
         self._updates: dict[int, Finding | None] = {}
         self._settled: set[int] = set()
-        #: Findings that hold only while they are true, by topic, as they were first seen.
-        self._standing: dict[str, Finding] = {}
-        self._missing: tuple[object, tuple[Finding | None, ...]] = None, (None, None)
+        self._skips: Finding | None = None
+        self._untrained = Untrained(self._history)
         self._seen: object = None
         self._findings: list[Finding] = []
 
@@ -55,7 +54,8 @@ class Diagnosis:
                 warnings = [
                     *self._reviews.warnings(),
                     *self._trends.warnings(),
-                    *self._standing_warnings(traces, optimizers, last_step),
+                    *self._untrained.warnings(traces, optimizers, last_step),
+                    *(("non_finite", finding) for finding in self._skipping()),
                 ]
                 self._findings, self._seen = causes.ranked(errors, warnings), state
             return self._findings
@@ -76,43 +76,8 @@ class Diagnosis:
                     self._settled.add(step)
         return causes.errors(self._reviews.faults(), incidents, self._updates)
 
-    def _standing_warnings(
-        self, traces: Mapping[int, Trace], optimizers: OptimizerInfo | None, last_step: int
-    ) -> Iterator[tuple[str, Finding]]:
-        if (since := self._trends.skipping_since) is not None:
-            known = self._standing.get("non_finite")
-            if known is None or known.id is None:
-                fault = self._reviews.skipped_fault(since)
-                self._standing["non_finite"] = bad_steps.skipping(since, fault)
-        absent, zero = self._missing_gradients(traces, last_step)
-        unheld = optimizers and no_gradient.unheld(optimizers, last_step)
-        for topic, now in (
-            ("absent_gradient", absent),
-            ("zero_gradient", zero),
-            ("unheld", unheld),
-        ):
-            known = self._standing.pop(topic, None)
-            if now:
-                same = known is not None and (known.id, known.module) == (now.id, now.module)
-                self._standing[topic] = replace(now, step=known.step) if known and same else now
-        yield from self._standing.items()
-
-    def _missing_gradients(
-        self, traces: Mapping[int, Trace], last_step: int
-    ) -> tuple[Finding | None, ...]:
-        trace = next((t for t in reversed(list(traces.values())) if t.roots), None)
-        # As the run grows, the history is read again only once in a window of steps.
-        key = (
-            trace,
-            last_step
-            if last_step < no_gradient.RECENT_STEPS
-            else -(last_step // no_gradient.RECENT_STEPS),
-        )
-        if trace is not None and key != self._missing[0]:
-            flow, found = Flow(trace), (None, None)
-            if names := no_gradient.suspects(flow):
-                since = last_step - no_gradient.RECENT_STEPS
-                recent = self._history.layers(self._history.gradient_metric(), since)
-                found = no_gradient.missing(flow, names, recent)
-            self._missing = key, found
-        return self._missing[1]
+    def _skipping(self) -> list[Finding]:
+        since = self._trends.skipping_since
+        if since is not None and (self._skips is None or self._skips.id is None):
+            self._skips = bad_steps.skipping(since, self._reviews.skipped_fault(since))
+        return [self._skips] if self._skips else []

@@ -62,30 +62,16 @@ class Flow:
         trace = self.trace
         return trace.origin == "probe" and any(self.nodes[root].shape for root in trace.roots)
 
-    def hides_before(self, index: int) -> bool:
-        """Whether ops with no row (`include`, `exclude`) lie between it and its producers."""
-        if self.trace.graph.nodes:
-            return (None, index) in self._gaps
-        node = self.nodes[index]  # with no autograd graph, a hidden layer shows by its weights
-        return any(
-            self.nodes[p].kind == "parameter"
-            and self.nodes[p].module not in (node.module, *self.trace.outputs)
-            for p in node.producers
-        )
-
     def hides_after(self, index: int) -> bool:
-        return (index, None) in self._gaps
-
-    @cached_property
-    def _gaps(self) -> set[tuple[int | None, int | None]]:
-        """The rows at both ends of each autograd edge. None is a function that has no row."""
-        nodes = self.trace.graph.nodes
-        ends = ((nodes[edge.source], nodes[edge.target]) for edge in self.trace.graph.edges)
-        return {
-            (source.row, target.row)
-            for source, target in ends
-            if all(end.row is not None or end.kind == "function" for end in (source, target))
-        }
+        """Whether an op with no row (`include`, `exclude`) may read it."""
+        if any(self.nodes[reader].indirect for reader in self.consumers[index]):
+            return True
+        nodes = self.trace.graph.nodes  # with the loss hidden too, only autograd shows it
+        return any(
+            nodes[source].row == index and nodes[to].row is None and nodes[to].kind == "function"
+            for source, to, _ in self.trace.graph.edges
+            if index in self.trace.roots and self.nodes[index].shape
+        )
 
     def feeding_parameters(self, index: int) -> list[int]:
         """The parameters of the nearest op before this one that has any."""

@@ -15,8 +15,6 @@ KIND = "no_gradient"
 RECENT_STEPS = 100
 #: A gradient that is all zero counts after this many steps, since zero initialisation starts so.
 ZERO_STEPS = 10
-#: A second optimizer, as a GAN has, gets this many steps to show up.
-UNHELD_STEPS = 2
 
 
 def suspects(flow: Flow) -> list[str]:
@@ -35,7 +33,7 @@ def missing(flow: Flow, names: Sequence[str], recent: Layers) -> tuple[Finding |
     """Those with no gradient, and those with a zero one. `recent` has the gradient norms."""
     absent, zero = [], []
     for name in names:
-        norms = recent.between(name, 0, 2**62)
+        norms = recent.of(name)
         if not len(norms) and flow.bwd[flow.parameters[name]] is None:
             absent.append(name)
         elif len(norms) >= ZERO_STEPS and not norms.any():
@@ -47,7 +45,9 @@ def _absent(flow: Flow, names: list[str]) -> Finding:
     verb = "gets" if len(names) == 1 else "get"
     said = f"{some(names)} {verb} no gradient"
     read = [i for name in names if flow.consumers[i := flow.parameters[name]]]
-    if not read:
+    if not flow.trace.roots:  # no ops were seen
+        message = f"{said}. Use, freeze or remove {_them(names)}."
+    elif not read:
         message = f"{said}: no op reads {_them(names)}. Use, freeze or remove {_them(names)}."
     elif (cut := _cut(flow, read)) is not None:
         node = flow.nodes[cut]
@@ -88,9 +88,10 @@ def _zero(flow: Flow, names: list[str]) -> Finding:
     return _finding(flow.trace.step, names[0], home(names), message)
 
 
-def unheld(optimizers: OptimizerInfo, last_step: int) -> Finding | None:
-    names = optimizers.unheld
-    if not names or last_step < UNHELD_STEPS:
+def unheld(optimizers: OptimizerInfo, recent: Layers) -> Finding | None:
+    """`recent` has the weight norms: a weight that changes is updated in some other way."""
+    names = [name for name in optimizers.unheld if len(set(recent.of(name)[-8:])) <= 1]
+    if not names:
         return None
     message = (
         f"No optimizer holds {some(names)}, so training never changes {_them(names)}. "

@@ -13,7 +13,7 @@ from .flow import Flow, is_bad, op_name
 from .masks import masks
 from .origins import Cause, Origin, custom_function, forward_origins, origin
 from .singular import backward_trap, forward_trap
-from .wording import at_node, line, named, number, span
+from .wording import at_node, line, named, number, place, span
 
 KIND = "non_finite"
 #: A NaN with no inf beside it is put down to overflow if an input is above this root of the limit.
@@ -40,8 +40,15 @@ def fault(flow: Flow) -> Fault | None:
     found = origin(flow)
     if found is None:
         return None
+    if (source := _dropped_source(flow, found)) is not None:
+        did, _ = _forward_fault(flow, source)
+        message = (
+            f"{did}, which the forward pass drops but the backward pass of "
+            f"{named(flow.nodes[found.at])} spreads. Prevent them, or mask them before that op."
+        )
+        return Fault(source.cause, at_node(KIND, "error", flow.trace, source.at, "fwd", message))
     backward = found.cause >= Cause.BACKWARD
-    message = _backward_message(flow, found) if backward else _forward_message(flow, found)
+    message = _backward_message(flow, found) if backward else ". ".join(_forward_fault(flow, found))
     finding = at_node(KIND, "error", flow.trace, found.at, "bwd" if backward else "fwd", message)
     if found.cause in (Cause.UNSEEN, Cause.UNSEEN_BACKWARD, Cause.OUTSIDE):
         finding = replace(finding, op=None)
@@ -51,6 +58,15 @@ def fault(flow: Flow) -> Fault | None:
         doubt = " The probe's gradient is made up, so a real one may fit."
         finding = replace(finding, severity="note", message=message + doubt)
     return Fault(found.cause, finding)
+
+
+def _dropped_source(flow: Flow, found: Origin) -> Origin | None:
+    """An earlier op whose non-finite values miss the loss, but spoil this op's derivative."""
+    if found.cause is not Cause.BACKWARD:
+        return None
+    reached = forward_origins(flow)
+    sources = [reached[p] for p in flow.nodes[found.at].producers if p in reached]
+    return min((source for source in sources if source.cause is Cause.FORWARD), default=None)
 
 
 def _what(stats: Stats | None) -> str:
@@ -70,36 +86,36 @@ def _inputs(flow: Flow, index: int) -> str:
     return f", given {', '.join(parts)}" if parts else ""
 
 
-def _forward_message(flow: Flow, found: Origin) -> str:
+def _forward_fault(flow: Flow, found: Origin) -> tuple[str, str]:
+    """What happened, and what to try."""
     node, stats = flow.nodes[found.at], flow.fwd[found.at]
     assert stats is not None
     name, what = named(node), _what(stats)
     if found.cause is Cause.MASK:
         return (
-            f"The infinite mask from {name} reached the loss{line(node)}. "
-            "Check that no target is a masked position."
+            f"The infinite mask from {name} reached the loss{line(node)}",
+            "Check that no target is a masked position.",
         )
     if node.op == "input":
-        return f"{what} came in with {name}: the model did not make them. Check the batch."
+        return f"{what} came in with {name}", "The model did not make them: check the batch."
     if node.op in ("parameter", "buffer"):
         return (
-            f"{name} held {what} before the pass began. "
-            "Check its initialisation, the checkpoint, and any code that writes to it."
+            f"{name} held {what} before the pass began",
+            "Check its initialisation, the checkpoint, and any code that writes to it.",
         )
     if node.op == "constant":
-        return f"A tensor that {name} reads held {what} already. Check where it is made."
+        where = place(node.module)
+        return f"A tensor that {where} reads held {what} already", "Check where it is made."
     if found.cause is Cause.UNINITIALISED:
         return (
-            f"{name} left {what} from uninitialised memory{line(node)}. "
-            "Fill all of the tensor, or start from torch.zeros."
+            f"{name} left {what} from uninitialised memory{line(node)}",
+            "Fill all of the tensor, or start from torch.zeros.",
         )
     if found.cause is Cause.UNSEEN:
-        return (
-            f"{what} first show at {name}, but may come from an op before or inside it whose "
-            f"values can't be seen. {_UNSEEN_ADVICE}"
-        )
+        unseen = "an op before or inside it whose values can't be seen"
+        return f"{what} first show at {name}, but may come from {unseen}", _UNSEEN_ADVICE
     did, advice = _forward_reason(flow, found.at, stats)
-    return f"{name} {did}{_inputs(flow, found.at)}{line(node)}. {advice}"
+    return f"{name} {did}{_inputs(flow, found.at)}{line(node)}", advice
 
 
 def _forward_reason(flow: Flow, index: int, stats: Stats) -> tuple[str, str]:

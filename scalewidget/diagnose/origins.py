@@ -103,7 +103,7 @@ def _own_cause(flow: Flow, index: int) -> Cause:
     unmeasured = [flow.nodes[p] for p in node.producers if flow.fwd[p] is None]
     if any(producer.op in _UNINITIALISED for producer in unmeasured):
         return Cause.UNINITIALISED
-    if unmeasured or node.op == "compiled" or flow.hides_before(index):
+    if unmeasured or node.op == "compiled" or node.indirect:
         return Cause.UNSEEN
     return Cause.FORWARD
 

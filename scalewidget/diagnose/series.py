@@ -32,7 +32,7 @@ class Layers:
         values = points.values[here.argmax(axis=0), np.arange(len(held))].tolist()
         return {name: values[i] for name, i in self._columns.items() if held[i]}
 
-    def between(self, name: str, first: int, last: int) -> NDArray[np.float64]:
+    def of(self, name: str, first: int = 0, last: float = np.inf) -> NDArray[np.float64]:
         if name not in self._columns:
             return np.zeros(0)
         steps = self._points.steps[:, self._columns[name]]

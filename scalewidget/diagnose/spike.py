@@ -19,7 +19,7 @@ WINDOW, MIN_WINDOW = 50, 8
 #: A spike is this many times the window's median, and this many times its largest value.
 GRADIENT_JUMP, LOSS_JUMP = (10.0, 4.0), (3.0, 2.0)
 #: A module is named if it holds this share of the rise in the squared norm.
-CONCENTRATED = 0.8
+CONCENTRATED = 0.6
 #: Jumps this few steps apart are one spike.
 SAME_SPIKE = 10
 #: After this many, a spike is reported only if it is twice the size of any before.
@@ -90,7 +90,7 @@ def _concentration(step: int, gradients: Layers) -> tuple[str, float]:
     unit = max(norms.values(), default=0) or 1
     rises = dict.fromkeys(modules | {""}, 0.0)
     for name in norms.keys() - modules:
-        before = gradients.between(name, step - WINDOW, step - 1)
+        before = gradients.of(name, step - WINDOW, step - 1)
         before = before[np.isfinite(before)]
         usual = float(np.median(before)) if len(before) else 0.0
         for path in ancestors(name):

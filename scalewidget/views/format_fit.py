@@ -5,7 +5,7 @@ from __future__ import annotations
 import pandas as pd
 
 from ..data.formats import Fit, fit, format_named, loss_scales
-from ..data.trace import Trace
+from ..data.trace import LOSS_MODULE, Trace
 
 COLUMNS = (
     *("id", "module", "op", "kind", "direction", "dtype", "numel"),
@@ -24,11 +24,11 @@ def format_fit_table(trace: Trace, fmt: object) -> pd.DataFrame:
                 shares = [value for share in fit(stats, target, scale) for value in share]
                 rows.append([*facts, stats.numel, *shares])
     table = pd.DataFrame(rows, columns=list(COLUMNS))
-    # The loss and its last few reductions are scalars, which mixed precision keeps in float32.
+    # Mixed precision keeps the loss in float32.
     gradients = [
         stats
         for node, stats in zip(trace.nodes, trace.bwd, strict=True)
-        if stats is not None and node.shape and not node.view
+        if stats is not None and node.shape and not node.view and node.module != LOSS_MODULE
     ]
     table.attrs.update(format=target.name, loss_scales=loss_scales(gradients, target))
     return table

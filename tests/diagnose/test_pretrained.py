@@ -58,7 +58,7 @@ def test_one_adamw_step_is_blamed_and_not_the_embedding_after_it(model, batch):
     with Tracker(model, every=1) as tracker:
         model(**batch).loss.backward()
         optimizer.step()
-        model(**batch)
+        model(**batch).loss.backward()
         (finding,) = tracker.run.findings()
     assert (finding.kind, finding.step) == ("optimizer", 1)
     assert tracker.run.scales(2).nans.any()
