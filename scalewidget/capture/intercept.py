@@ -98,8 +98,6 @@ def only(watcher: Watcher) -> Iterator[None]:
 
 @private.never_compile
 def _active() -> tuple[Watcher, ...]:
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
-        return ()
     return tuple(w for w in _watchers if w not in _hidden) if _hidden else _watchers
 
 
@@ -156,6 +154,8 @@ def _module_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if key in watcher.listening:
             break
     else:
+        return _original_call(module, *args, **kwargs)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return _original_call(module, *args, **kwargs)
     compiled = private.in_compiled_region()
     calls, output = [], FAILED

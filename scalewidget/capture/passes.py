@@ -89,7 +89,10 @@ class Passes:
         if backward is None:
             return False
         gradients = lns.gradients_of(backward.parameters, [p.grad for p in backward.parameters])
-        changed = _signature(gradients) != backward.before
+        if any(backward.before):
+            changed = _signature(gradients) != backward.before
+        else:  # as after `zero_grad`
+            changed = any(gradient is not None for gradient in gradients)
         if not (changed or self.holder.reached or self.step.gradients):
             if self.recorder is not None:
                 self.recorder.discard_backward()

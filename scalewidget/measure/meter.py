@@ -24,7 +24,7 @@ from .chunks import NATIVE
 from .cpu import calls
 from .norms import Norms, NormSums
 from .results import Pending, Unmeasured
-from .spans import span_of
+from .spans import span_of, whole_spans
 from .torch_private import no_torch_function, plain_ops
 from .transfers import Transfers
 
@@ -70,6 +70,8 @@ class Meter:
         if lns.known:
             tensors = list(map(lns.real, tensors))
         values, others = self._kernel_norms(tensors)
+        if not others:
+            return Pending(values)
         odd = []
         for index in others:
             tensor = tensors[index]
@@ -120,17 +122,16 @@ class Meter:
     def _kernel_norms(self, tensors: Sequence[Tensor | None]) -> tuple[Norms, Sequence[int]]:
         """All the ordinary CPU tensors' norms in one call, and the indices of the others."""
         if self._kernels:
-            entries: list[int] = []
-            others = []
+            entries = list(calls.EMPTY_ENTRY) * len(tensors)
+            width, others = len(calls.EMPTY_ENTRY), []
             with no_torch_function():
-                for index, tensor in enumerate(tensors):
-                    span = None if tensor is None else span_of(tensor)
-                    if span is None:
-                        others.append(index)
-                        entries += calls.EMPTY_ENTRY
+                if columns := whole_spans(tensors):
+                    entries[0::width], entries[1::width], entries[2::width] = columns
+                for index, tensor in enumerate(() if columns else tensors):
+                    if span := None if tensor is None else span_of(tensor):
+                        entries[index * width : index * width + len(span)] = span
                     else:
-                        entries += span
-                        entries.append(0)
+                        others.append(index)
             values = calls.norms(entries) if len(others) < len(tensors) else None
             if values is not None:
                 return values, others

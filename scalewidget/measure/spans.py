@@ -5,6 +5,10 @@ Memory is reached by address, because `.numpy()` would fix the size of a tensor'
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -14,6 +18,8 @@ from .chunks import NATIVE
 Span = tuple[int, int, int]
 
 _KINDS = {dtype: (kind, dtype.itemsize) for kind, dtype in enumerate(NATIVE)}
+_PLAIN = frozenset({Tensor, Parameter})
+_on_cpu = attrgetter("is_cpu")
 #: The plain `data_ptr` would give a copy-on-write tensor memory of its own.
 address_of = Tensor.const_data_ptr  # type: ignore[attr-defined]
 
@@ -34,6 +40,27 @@ def span_of(tensor: Tensor, any_device: bool = False) -> Span | None:
         ):
             return address, numel, kind
     except (KeyError, RuntimeError):  # another dtype, or a kind of tensor that has no storage
+        pass
+    return None
+
+
+def whole_spans(tensors: Sequence[Any]) -> tuple[list[int], list[int], list[int]] | None:
+    """The addresses, numels and kinds of a model's usual weights or gradients, else None.
+
+    This runs three times in every step, so it asks each question of all the tensors at once, and
+    takes only contiguous tensors that start their storage. Their sign may be wrong.
+    """
+    try:
+        if (
+            _PLAIN.issuperset(map(type, tensors))
+            and all(map(_on_cpu, tensors))
+            and all(map(Tensor.is_contiguous, tensors))
+            and not any(map(Tensor.storage_offset, tensors))
+            and all(addresses := list(map(address_of, tensors)))  # 0 once a storage is freed
+        ):
+            kinds = [_KINDS[tensor.dtype][0] for tensor in tensors]
+            return addresses, list(map(Tensor.numel, tensors)), kinds
+    except (KeyError, RuntimeError):
         pass
     return None
 

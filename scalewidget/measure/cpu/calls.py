@@ -49,7 +49,7 @@ def norms(entries: list[int]) -> NDArray[np.float64] | None:
         return None
     count, numel = len(entries) // jobs.ENTRY, sum(entries[1 :: jobs.ENTRY])
     job = array("q", (0, 0, count, *entries))
-    start = 8 * len(job)
+    start = len(job)
     job.frombytes(bytes(8 * (2 * count + numel // jobs.PIECE)))
     threads.run(worker, job.buffer_info()[0], numel)
-    return np.frombuffer(job, np.float64, count, start).copy()
+    return np.frombuffer(job[start : start + count])
