@@ -1,0 +1,171 @@
+import { describe, expect, test } from "vitest";
+import { scalesState } from "../scales/state";
+import { EMPTY_RUN, type Run } from "../state/run";
+import { type Sketch, statsFor, traceOf } from "../state/samples";
+import { Store } from "../state/store";
+import type { Table } from "../state/table";
+import type { Trace } from "../state/trace";
+import { mainCharts } from "../training/catalog";
+import { pairOf, pairsOf } from "./align";
+import { chartsOfBoth } from "./charts";
+import { differenceAt, differenceText, statsDifference } from "./difference";
+import { lossPartsAt, verdictOf } from "./parting";
+
+const IDS = [":input#0", "a.weight", "a:linear#0", "act:gelu#0", "b.weight", "b:linear#0"];
+
+function net(changes: Record<string, Partial<Sketch>> = {}, step = 0): Trace {
+  return traceOf(
+    IDS.map((id) => ({ id, ...changes[id] })),
+    step,
+  );
+}
+
+const times = (factor: number) => ({ fwd: [factor, -2 * factor] });
+
+function inDtype(trace: Trace, dtype: string): Trace {
+  for (const node of trace.structure.nodes) node.dtype = dtype;
+  return trace;
+}
+
+function verdict(a: Trace | Trace[], b: Trace | Trace[]) {
+  const found = verdictOf(pairsOf([a].flat(), [b].flat()));
+  if (!found || !("place" in found)) return found?.kind;
+  const { node, direction, cause, pair } = found.place;
+  return `${found.kind} ${node.id} ${direction} ${cause} ${pair.a.step}`;
+}
+
+describe("a difference", () => {
+  const between = (a: number[], b: number[]) => statsDifference(statsFor(...a), statsFor(...b));
+
+  test("is the factor less one, either way round", () => {
+    expect(between([1, -1], [4, -4])).toBeCloseTo(3);
+    expect(between([4, -4], [1, -1])).toBeCloseTo(3);
+    expect(between([1, -2], [-2, 1])).toBe(0);
+    expect(between([0, 0], [0, 0])).toBe(0);
+  });
+
+  test("sees a change of sign, and is not blown up by a mean near zero", () => {
+    expect(between([1, 1], [-1, -1])).toBe(2);
+    expect(between([1, -1.0001], [1, -1.0003])).toBeLessThan(2e-4);
+  });
+
+  test("is infinite when only one run has NaN, inf or nothing but zeros", () => {
+    for (const odd of [[1, Number.NaN], [1, Infinity], [0]]) {
+      expect(between([1], odd)).toBe(Infinity);
+      expect(between(odd, odd)).toBe(0);
+    }
+  });
+
+  test("leaves out masks, whose values follow the dtype", () => {
+    const masked = (low: number) => traceOf([{ id: "a:masked_fill#0", fwd: [0, low] }]);
+    expect(differenceAt(pairOf(masked(-3e38), masked(-65504)), "a:masked_fill#0", "fwd")).toBeNaN();
+  });
+
+  test("reads as a share, then as a factor", () => {
+    const texts = [0, 1e-7, 0.0123, 0.5, 0.999, 3, Infinity, Number.NaN].map(differenceText);
+    expect(texts).toEqual(["=", "<0.001%", "1.2%", "50%", "×2", "×4", "≠", "–"]);
+  });
+});
+
+describe("where runs part", () => {
+  test("identical runs don't", () => {
+    expect(verdict(net(), net())).toBe("same");
+  });
+
+  test("at the first change however small, not at the largest", () => {
+    const changed = net({ "act:gelu#0": times(1 + 1e-7), "b:linear#0": times(9) });
+    expect(verdict(net(), changed)).toBe("parted act:gelu#0 fwd values 0");
+  });
+
+  test("at an op that only one has, unless it is a view or a cast", () => {
+    const relu = net({ "act:gelu#0": { id: "act:relu#0" } });
+    expect(verdict(net(), relu)).toBe("parted act:gelu#0 fwd a 0");
+    expect(verdict(net(), traceOf([...IDS, "b:mul#0"]))).toBe("parted b:mul#0 fwd b 0");
+    expect(verdict(net(), traceOf([...IDS, "b:to#0", { id: "b:t#0", view: true }]))).toBe("same");
+  });
+
+  test("at a changed shape", () => {
+    const wider = { ...net(), shapes: IDS.map((id) => (id === "b.weight" ? [3] : [2])) };
+    expect(verdict(net(), wider)).toBe("parted b.weight fwd shape 0");
+  });
+
+  test("at the first gradient that backward reaches, if the forward pass is the same", () => {
+    const cut = net({ "a:linear#0": { bwd: null }, "a.weight": { bwd: null } });
+    expect(verdict(net(), cut)).toBe("parted a:linear#0 bwd values 0");
+  });
+
+  test("in different dtypes, only past eight roundings of the coarser", () => {
+    const rounded = { "a.weight": times(1.001), "act:gelu#0": times(1.03) };
+    const as = (dtype: string, more = {}) => inDtype(net({ ...rounded, ...more }), dtype);
+    expect(verdict(net(), as("bfloat16"))).toBe("close act:gelu#0 fwd values 0");
+    expect(verdict(net(), as("float16"))).toBe("parted act:gelu#0 fwd values 0");
+    expect(verdict(net(), as("bfloat16", { "b:linear#0": times(1.032) }))).toMatch("parted b:l");
+    expect(verdict(net(), as("bfloat16", { "b.weight": { bwd: [9] } }))).toMatch("close");
+    expect(verdict(net(), as("bfloat16", { "b.weight": { bwd: [0] } }))).toMatch("parted b.w");
+  });
+
+  test("at the earliest step that both captured", () => {
+    const drifted = { "a.weight": times(2) };
+    const b = [net(), net(drifted, 4), net({ "b.weight": times(2) }, 10), net(drifted, 20)];
+    expect(
+      verdict(
+        [0, 5, 10, 20].map((step) => net({}, step)),
+        b,
+      ),
+    ).toMatch(/b.weight .* 10$/);
+  });
+
+  test("unrelated models and missing traces have no such place", () => {
+    expect(verdict(net(), traceOf([":input#0", "conv.weight", "conv:conv2d#0"]))).toBe("unrelated");
+    expect(verdict(net(), [])).toBeUndefined();
+  });
+});
+
+test("captures pair with their nearest, and a longer run's tail is left out", () => {
+  const at = (...steps: number[]) => steps.map((step) => net({}, step));
+  const pairs = pairsOf(at(0, 9, 20, 500, 1000), at(0, 11, 20));
+  expect(pairs.map(({ a, b }) => `${a.step}-${b.step}`)).toEqual(["0-0", "9-11", "20-20"]);
+});
+
+test("rows hold both runs' tensors, and sort by difference", () => {
+  const b = net({
+    "act:gelu#0": { id: "act:relu#0" },
+    "a.weight": times(0.5),
+    "b.weight": times(3),
+  });
+  const store = new Store();
+  store.show({ ...EMPTY_RUN, traces: [net()], other: { ...EMPTY_RUN, traces: [b] } });
+  const state = scalesState(store);
+  const keys = () => state.rows.value.map(({ key }) => key);
+  store.search.value = "#";
+  expect(keys()).toEqual([":input#0", "a:linear#0", "act:gelu#0", "act:relu#0", "b:linear#0"]);
+  store.search.value = "";
+  state.order.value = "fwd different";
+  expect(keys().slice(0, 2)).toEqual(["b.weight", "a.weight"]);
+  expect(keys().slice(-2)).toEqual(["act:gelu#0", "act:relu#0"]);
+});
+
+function runWith(metrics: Record<string, number[]>): Run {
+  const table = (values: number[]): Table => ({
+    names: [""],
+    columns: new Map([["", 0]]),
+    rows: values.map((value, i) => {
+      return { first: i + 1, last: i + 1, low: [value], high: [value], marks: new Uint8Array(1) };
+    }),
+  });
+  const model = new Map(Object.entries(metrics).map(([name, values]) => [name, table(values)]));
+  return { ...EMPTY_RUN, model };
+}
+
+test("losses part at the first step that both have, with different values", () => {
+  expect(lossPartsAt(runWith({ loss: [3, 2, 1] }), runWith({ loss: [3, 2] }))).toBeNull();
+  expect(lossPartsAt(runWith({ loss: [3, 2, 1] }), runWith({ loss: [3, 2.5, 0] }))).toBe(2);
+});
+
+test("each chart has the lines of the runs that have its metric", () => {
+  const run = { ...runWith({ loss: [1] }), other: runWith({ loss: [2], lr: [3] }) };
+  const lines = chartsOfBoth(run, (one) => mainCharts(one, "")).flatMap(({ key, lines }) =>
+    lines.map(({ label, dashed, table }) => `${key} ${label} ${dashed} ${table.rows[0]?.low[0]}`),
+  );
+  expect(lines).toEqual(["loss A false 1", "loss B true 2", "lr B true 3"]);
+});
