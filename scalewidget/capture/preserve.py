@@ -60,7 +60,7 @@ class Preserved:
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[Preserved]:
-    """Puts back every random generator, attribute, buffer and parameter on the way out.
+    """Puts back every random generator, attribute, forward hook, buffer and parameter on the way out.
 
     The pass runs on copies of the buffers, so a graph that saved the real ones stays valid.
     """
@@ -74,6 +74,8 @@ def preserved(model: nn.Module) -> Iterator[Preserved]:
         for held in (*saved.values(), getattr(saved.get("config"), "__dict__", None))
         if type(held) in (dict, list)
     ]
+    # transformers adds hooks in a first forward, and would add them again once its flag is undone.
+    containers += [(t, t.copy()) for m, _ in attributes for t in private.forward_hook_tables(m)]
     buffers = [(m, name, b) for m, _ in attributes for name, b in private.own_buffers(m).items()]
     parameters = Preserved(model)
     try:

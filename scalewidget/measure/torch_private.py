@@ -169,6 +169,17 @@ def own_buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:
     return module._buffers
 
 
+def forward_hook_tables(module: nn.Module) -> list[dict]:
+    """Nothing public lists a module's hooks, or removes one without its handle."""
+    return [table for name, table in vars(module).items() if name in _FORWARD_HOOK_TABLES]
+
+
+_FORWARD_HOOK_TABLES = frozenset(
+    {"_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"}
+    | {"_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"}
+)
+
+
 # torch.compile.
 
 #: The method that runs a module with its hooks. Dynamo puts no guard on it, so replacing it,

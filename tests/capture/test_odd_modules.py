@@ -60,3 +60,17 @@ def test_a_tensor_is_not_taken_for_the_replaced_buffer_whose_id_it_got():
         model.register_buffer(f"seen{i}", torch.zeros(1))
     run = Tracker(model, inputs=torch.randn(3, requires_grad=True)).run
     assert [id_ for id_ in run.scales().id if id_.startswith("seen")] == []
+
+
+def test_hooks_that_a_first_forward_adds_are_not_doubled_by_the_probe():
+    def forward(self, x):
+        if not hasattr(self, "hooked"):
+            self.hooked = True
+            self.a.register_forward_hook(lambda *call: 2 * call[-1], with_kwargs=True)
+            self.b.register_forward_pre_hook(lambda _, args: 2 * args[0])
+        return self.b(self.a(x))
+
+    model, x = layers(forward), torch.randn(3, 4)
+    want = copy.deepcopy(model)(x)
+    Tracker(model, inputs=x)
+    assert_identical(model(x), want)
