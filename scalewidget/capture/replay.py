@@ -22,7 +22,7 @@ from ..measure import torch_private as private
 from .preserve import RandomState, accelerators
 from .side_pass import side_backward, side_pass
 from .tree import ModelTree
-from .values import map_tensors, tensors_in
+from .values import map_tensors, returned_loss, tensors_in
 
 #: Inputs and output gradients held for one step. Past it the step can't be replayed.
 MAX_HELD_BYTES = 512 * 2**20
@@ -118,13 +118,15 @@ class Holder:
 
     def watch(self, held: HeldPass, output: Any) -> None:
         """Call as the pass ends, to hear what gradient arrives at each output."""
+        own_loss = returned_loss(output) is not None  # which tells as much as its outputs would
         for position, tensor in enumerate(tensors_in(output)):
             anchor = _anchor(tensor)
             if (node := private.grad_fn_of(anchor)) is not None:
                 hook = _OutputHook(self, held, position, anchor.output_nr)
                 node.register_prehook(hook)
                 held.hook = held.hook or weakref.ref(hook)
-                self._hold_output(held, position, tensor)
+                if not own_loss:
+                    self._hold_output(held, position, tensor)
 
     def _hold_output(self, held: HeldPass, position: int, tensor: Tensor) -> None:
         if self.obstacle or type(tensor) is not Tensor or not tensor.is_floating_point():
