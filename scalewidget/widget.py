@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor, nn
 
@@ -20,6 +20,7 @@ from .run import Run
 from .tracker import Tracker
 from .views.dashboard import Dashboard
 from .views.feed import Feed
+from .views.pair import PairFeed, pair_summary
 from .views.publisher import Publisher
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
     from .data.files.follow import Follower
     from .views.norm_chart import NormChart
+
+    RunLike: TypeAlias = "Run | Tracker | ScaleWidget | str | os.PathLike[str]"
 
 _TRAITS = ("selected", "expanded", "metric", "view", "layout")
 
@@ -43,6 +46,8 @@ class ScaleWidget(Dashboard):
     _follower: Follower | None = None
     _publisher: Publisher | None = None
     _shell: Any = None
+    #: The run that `run` is compared with.
+    _other: Run | None = None
 
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options: dict[str, Any] = dict(keywords)
@@ -77,14 +82,25 @@ class ScaleWidget(Dashboard):
         from .data.files.follow import Follower
         from .data.files.stored import StoredRun
 
-        for name in traits.keys() - _TRAITS:
-            hint = suggestion(name, ["follow", *_TRAITS])
-            raise TypeError(f"load() has no argument {name!r}.{hint}")
+        _check_traits("load", traits, "follow")
         stored = StoredRun(as_path(path), following=follow)
         widget = cls.__new__(cls)
         widget._show(Run._of(stored.data, stored=stored), **traits)
         if follow:
             widget._follower = Follower(stored)
+        return widget
+
+    @classmethod
+    def compare(cls, run_a: RunLike, run_b: RunLike, **traits: Any) -> Self:
+        """Shows two runs on the same rows and charts, and points at where they part.
+
+        Each is a `Run`, a tracker, a widget or a run folder's path. Live runs stay live.
+        """
+        _check_traits("compare", traits)
+        first, second = _as_run(run_a, "run_a"), _as_run(run_b, "run_b")
+        widget = cls.__new__(cls)
+        widget._other = second
+        widget._show(first, **traits)
         return widget
 
     @property
@@ -144,10 +160,14 @@ class ScaleWidget(Dashboard):
         self._run = run
         self._charts: list[NormChart] = []
         super().__init__(run._data, **traits)
-        feed = Feed(run._data, run._diagnosis.findings)
+        other = self._other
+        feed = (
+            PairFeed(run._data, other._data) if other else Feed(run._data, run._diagnosis.findings)
+        )
         self._publisher = Publisher(feed, self._deliver, self._charge)
         self._publisher.snapshot()
-        run._data.listeners.append(self._publisher.notify)
+        for shown in filter(None, (run, other)):
+            shown._data.listeners.append(self._publisher.notify)
         self.on_msg(self._resync)
         self.observe(self._refresh_charts, "selected")
         self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
@@ -188,6 +208,30 @@ class ScaleWidget(Dashboard):
             self._shell = None
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict, dict] | None:
-        self._run._settle()
+        for shown in filter(None, (self._run, self._other)):
+            shown._settle()
         self._after_cell()
-        return super()._repr_mimebundle_(**kwargs)
+        bundle = super()._repr_mimebundle_(**kwargs)
+        if bundle is not None and self._other is not None:
+            bundle[0].update(pair_summary(self._data, self._other._data))
+        return bundle
+
+
+def _check_traits(method: str, traits: Mapping[str, Any], *others: str) -> None:
+    for name in traits.keys() - _TRAITS:
+        hint = suggestion(name, [*others, *_TRAITS])
+        raise TypeError(f"{method}() has no argument {name!r}.{hint}")
+
+
+def _as_run(given: object, argument: str) -> Run:
+    if isinstance(given, str | os.PathLike):
+        return Run.load(as_path(given, argument))
+    run = given.run if isinstance(given, Tracker | ScaleWidget) else given
+    if not isinstance(run, Run):
+        hint = " Track it first: Tracker(model, ...)." if isinstance(given, nn.Module) else ""
+        raise TypeError(
+            f"{argument} must be a Run, a Tracker, a ScaleWidget or a run folder's path, not a "
+            f"{type(given).__name__}.{hint}"
+        )
+    run._settle()
+    return run
