@@ -104,6 +104,7 @@ def _gradients(
 
     handles = [hook(i) for i in range(len(functions)) if i not in leaves]
     notices: tuple[str, ...] = ()
+    found: tuple[Tensor | None, ...]
     if root.numel() != 1:
         notices = ("The tensor is no scalar, so these are the gradients of its sum.",)
     try:

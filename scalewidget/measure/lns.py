@@ -87,16 +87,16 @@ def gradients_of(tensors: Sequence[Tensor], gradients: _Tensors) -> _Tensors:
 def parameter_name(module: nn.Module, name: str, parameter: Tensor) -> str:
     """`weight` for an `LNSModule`'s `weight_lns`, which is known from here on."""
     short = name.removesuffix(_SUFFIX)
-    if short == name or not is_wrapper(wrapper := vars(module).get(short)):
+    if short == name or not is_wrapper(vars(module).get(short)):
         return name
-    _learn(parameter, getattr(module, f"{short}_base", wrapper.base))  # type: ignore[union-attr]
+    _learn(parameter, vars(module)[short].base)
     return short
 
 
 def named(tensors: Mapping[Any, Any]) -> dict[Any, Any]:
     """A user's names, for codes rather than wrappers, and without `_lns`."""
     found = ((name, codes(value)) for name, value in tensors.items())
-    return {(n.removesuffix(_SUFFIX) if id(t) in known else n): t for n, t in found}
+    return {(str(n).removesuffix(_SUFFIX) if id(t) in known else n): t for n, t in found}
 
 
 def rate_of(group: Mapping[str, Any]) -> Any:
