@@ -30,9 +30,9 @@ export function Banner({ store }: { store: Store }) {
   );
 }
 
-function stepsText({ a, b }: Pair): string {
+function stepsText({ a, b }: Pair, ofBoth = " of both"): string {
   if (stepName(a) === stepName(b))
-    return `${a.origin === "probe" ? "the " : ""}${stepName(a)} of both`;
+    return `${a.origin === "probe" ? "the " : ""}${stepName(a)}${ofBoth}`;
   return `A's ${stepName(a)} and B's ${a.step === b.step ? "" : "nearest, "}${stepName(b)}`;
 }
 
@@ -62,32 +62,43 @@ function Sentence({ store, verdict }: { store: Store; verdict: Verdict }) {
     const where = first && !second ? stepsText(first) : `${verdict.pairs.length} captures of both`;
     return (
       <>
-        <b>{step === null ? "The runs don't differ." : `The losses part at step ${step}.`}</b> Every
-        tensor and gradient has the same scale in {where}.
+        <b>{step === null ? "The runs don't differ." : `The losses part at step ${step}.`}</b> All
+        that both measured is the same in {where}.
       </>
     );
   }
-  const { place, tolerance } = verdict;
-  const { node, pair } = place;
+  const { place, tolerance, onset } = verdict;
   const limit = `${differenceText(tolerance.size)} allowed for ${tolerance.dtype}`;
-  const link = (
-    <button type="button" class="sw-verdict-link" onClick={() => goTo(store, place)}>
-      {node.kind === "input" && !node.module ? localName(node) : node.id}
-    </button>
+  const link = <Link store={store} place={place} />;
+  const start = onset && onset.node.id !== place.node.id && (
+    <>
+      {" "}
+      Smaller differences start at <Link store={store} place={onset} />
+    </>
   );
   if (verdict.kind === "close") {
     return (
       <>
         <b>The runs stay within the {limit}.</b> The furthest apart is {link} where {why(place)}.
+        {start}
       </>
     );
   }
   const past = tolerance.size && place.size < Infinity ? `, past the ${limit}` : "";
   return (
     <>
-      <b>The runs part at</b> {link} in {stepsText(pair).replace(" of both", "")}: {why(place)}
-      {past}.
+      <b>The runs part at</b> {link} in {stepsText(place.pair, "")}: {why(place)}
+      {past}.{start}
     </>
+  );
+}
+
+function Link({ store, place }: { store: Store; place: Place }) {
+  const { node } = place;
+  return (
+    <button type="button" class="sw-verdict-link" onClick={() => goTo(store, place)}>
+      {node.module ? node.id : localName(node)}
+    </button>
   );
 }
 

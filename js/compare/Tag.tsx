@@ -17,7 +17,7 @@ export function Tag({ side }: { side: Side }) {
 export function Difference({ size }: { size: number }) {
   const heat = Math.min(Math.max(1 + Math.log10(size) / 3, 0), 1) || 0;
   return (
-    <span class="sw-difference" data-quiet={!heat} style={{ "--sw-heat": heat ** 2 }}>
+    <span class="sw-difference" data-quiet={!heat} style={{ "--sw-heat": heat ** 1.5 }}>
       {differenceText(size)}
     </span>
   );

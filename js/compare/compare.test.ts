@@ -77,11 +77,13 @@ describe("where runs part", () => {
     expect(verdict(net(), changed)).toBe("parted act:gelu#0 fwd values 0");
   });
 
-  test("at an op that only one has, unless it is a view or a cast", () => {
+  test("at an op that only one has, unless it is a view, or a cast between their dtypes", () => {
     const relu = net({ "act:gelu#0": { id: "act:relu#0" } });
     expect(verdict(net(), relu)).toBe("parted act:gelu#0 fwd a 0");
     expect(verdict(net(), traceOf([...IDS, "b:mul#0"]))).toBe("parted b:mul#0 fwd b 0");
-    expect(verdict(net(), traceOf([...IDS, "b:to#0", { id: "b:t#0", view: true }]))).toBe("same");
+    expect(verdict(net(), traceOf([...IDS, { id: "b:t#0", view: true }]))).toBe("same");
+    expect(verdict(net(), traceOf([...IDS, "b:to#0"]))).toBe("parted b:to#0 fwd b 0");
+    expect(verdict(net(), inDtype(traceOf([...IDS, "b:to#0"]), "float16"))).toBe("same");
   });
 
   test("at a changed shape", () => {
@@ -102,6 +104,16 @@ describe("where runs part", () => {
     expect(verdict(net(), as("bfloat16", { "b:linear#0": times(1.032) }))).toMatch("parted b:l");
     expect(verdict(net(), as("bfloat16", { "b.weight": { bwd: [9] } }))).toMatch("close");
     expect(verdict(net(), as("bfloat16", { "b.weight": { bwd: [0] } }))).toMatch("parted b.w");
+  });
+
+  test("one layer in another dtype is named, though the runs stay close", () => {
+    const onset = (b: Trace) => {
+      const found = verdictOf([pairOf(net(), inDtype(b, "bfloat16"))]);
+      return found?.kind === "close" && (found.onset?.node.id ?? null);
+    };
+    const later = { "b:linear#0": times(1.01) };
+    expect(onset(net({ "act:gelu#0": times(1.001), ...later }))).toBe("act:gelu#0");
+    expect(onset(net({ "a.weight": times(1.001), ...later }))).toBeNull();
   });
 
   test("at the earliest step that both captured", () => {

@@ -33,8 +33,11 @@ export interface Tolerance {
 export type Verdict =
   | { kind: "unrelated" }
   | { kind: "same"; pairs: readonly Pair[] }
-  /** `place` is where they part, or for runs that stay close, where they differ most. */
-  | { kind: "parted" | "close"; place: Place; tolerance: Tolerance };
+  /**
+   * `place` is where they part, or for runs that stay close, where they differ most.
+   * `onset` is where tolerated differences begin, if that is midway: the layer whose dtype changed.
+   */
+  | { kind: "parted" | "close"; place: Place; tolerance: Tolerance; onset: Place | null };
 
 export function toleranceOf({ a, b }: Pair): Tolerance {
   let tolerance: Tolerance = { size: 0, dtype: null };
@@ -52,10 +55,7 @@ export function toleranceOf({ a, b }: Pair): Tolerance {
 function placeOf(pair: Pair, node: TensorNode, direction: Direction): Place | null {
   const [inA, inB] = [pair.a, pair.b].map(({ structure }) => structure.byId.get(node.id));
   const at = { pair, node, direction, size: Infinity };
-  if (!inA || !inB) {
-    // A view changes no value, and what a cast changes shows in the op that reads it.
-    return node.view || CASTS.test(node.op) ? null : { ...at, cause: inA ? "a" : "b" };
-  }
+  if (!inA || !inB) return node.view ? null : { ...at, cause: inA ? "a" : "b" };
   if (String(pair.a.shapes[inA.index]) !== String(pair.b.shapes[inB.index])) {
     return { ...at, cause: "shape" };
   }
@@ -63,23 +63,37 @@ function placeOf(pair: Pair, node: TensorNode, direction: Direction): Place | nu
   return size > 0 ? { ...at, cause: "values", size } : null;
 }
 
+function onsetOf(pair: Pair): Place | null {
+  let midway = false;
+  for (const node of pair.structure.nodes) {
+    const place = CASTS.test(node.op) ? null : placeOf(pair, node, "fwd");
+    if (place) return midway ? place : null;
+    midway ||= node.kind === "activation" && !node.view && !CASTS.test(node.op);
+  }
+  return null;
+}
+
 function judge(pair: Pair): Verdict {
   if (!related(pair)) return { kind: "unrelated" };
   const tolerance = toleranceOf(pair);
+  const onset = tolerance.size ? onsetOf(pair) : null;
   let largest: Place | null = null;
   for (const direction of DIRECTIONS) {
     const { nodes } = pair.structure;
     for (const node of direction === "fwd" ? nodes : nodes.toReversed()) {
       const place = placeOf(pair, node, direction);
-      if (!place) continue;
+      // Different dtypes need different casts. What those change shows in the ops that read them.
+      if (!place || (tolerance.size && CASTS.test(node.op))) continue;
       // A weight's gradient can cancel to pure rounding error, as a key bias's does.
       const summed = direction === "bwd" && node.kind === "parameter";
       if (tolerance.size && summed && place.size < Infinity) continue;
-      if (place.size > tolerance.size) return { kind: "parted", place, tolerance };
+      if (place.size > tolerance.size) return { kind: "parted", place, tolerance, onset };
       if (place.size > (largest?.size ?? 0)) largest = place;
     }
   }
-  return largest ? { kind: "close", place: largest, tolerance } : { kind: "same", pairs: [pair] };
+  return largest
+    ? { kind: "close", place: largest, tolerance, onset }
+    : { kind: "same", pairs: [pair] };
 }
 
 const verdicts = new WeakMap<Pair, Verdict>();
@@ -96,8 +110,10 @@ export function verdictOf(all: readonly Pair[]): Verdict | null {
     const verdict = verdicts.get(pair) ?? judge(pair);
     verdicts.set(pair, verdict);
     if (verdict.kind === "same") continue;
-    if (verdict.kind !== "close") return verdict;
-    if (verdict.place.size > (close?.place.size ?? 0)) close = verdict;
+    if (verdict.kind === "unrelated") return verdict;
+    const onset: Place | null = (close ?? verdict).onset;
+    if (verdict.kind === "parted") return { ...verdict, onset };
+    if (verdict.place.size > (close?.place.size ?? 0)) close = { ...verdict, onset };
   }
   return close ?? (pairs.length ? { kind: "same", pairs } : null);
 }

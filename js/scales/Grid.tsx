@@ -29,7 +29,11 @@ export function Grid({ state }: { state: ScalesState }) {
 
   const [rows, current, flat] = [state.rows.value, state.current.value, state.flat.value];
   const [low, high] = state.range.value;
-  const layout = useMemo(() => layOut(width, [low, high], flat), [width, low, high, flat]);
+  const compared = !!state.store.pair.value;
+  const layout = useMemo(
+    () => layOut(width, [low, high], flat, compared),
+    [width, low, high, flat, compared],
+  );
   const page = Math.floor(height / ROW_HEIGHT);
   const { first, end, shift } = useRowWindow(top, page, rows.length);
   const plotLeft = layout.nameWidth + FLOW_WIDTH;
@@ -99,11 +103,7 @@ export function Grid({ state }: { state: ScalesState }) {
         <Axis state={state} layout={layout} />
         {state.directions.value.map((direction) => (
           <div key={direction} class={`sw-row-value sw-${direction}`}>
-            {state.store.pair.value
-              ? `Δ ${direction}`
-              : direction === "fwd"
-                ? "forward"
-                : "backward"}
+            {compared ? `Δ ${direction}` : direction === "fwd" ? "forward" : "backward"}
           </div>
         ))}
       </div>

@@ -7,6 +7,8 @@ export const FLOW_WIDTH = 40;
 export const ZERO_LANE = 16;
 const END_MARGIN = 10;
 const VALUES_WIDTH = 124;
+/** With no room for the numbers, a comparison still stacks its two differences. */
+const STACKED_WIDTH = 48;
 
 /** The middle of bar `i` of a row's `count`. */
 export function barY(i: number, count: number): number {
@@ -28,10 +30,11 @@ export interface Layout {
   within: (value: number) => number;
 }
 
-export function layOut(width: number, range: Range, flat: boolean): Layout {
+export function layOut(width: number, range: Range, flat: boolean, compared: boolean): Layout {
   const nameWidth = Math.round(Math.min(Math.max(width * (flat ? 0.4 : 0.29), 190), 400));
   const valuesWidth = width >= 680 ? VALUES_WIDTH : 0;
-  const plotWidth = Math.max(width - nameWidth - FLOW_WIDTH - valuesWidth, 60);
+  const numbers = valuesWidth || (compared ? STACKED_WIDTH : 0);
+  const plotWidth = Math.max(width - nameWidth - FLOW_WIDTH - numbers, 60);
   const [left, right] = [ZERO_LANE, plotWidth - END_MARGIN];
   const perOctave = (right - left) / (range[1] - range[0]);
   const x = (value: number): number =>
