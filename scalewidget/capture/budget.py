@@ -7,8 +7,11 @@ import time
 
 #: The share of step time that tracking aims to stay inside.
 BUDGET = 0.02
-#: Norms are never skipped, and may use the budget up. Captures always get this much.
-CAPTURE_FLOOR = 0.005
+#: Norms are never skipped, and may use the budget up. Captures then still get this fraction of
+#: what the norms cost, up to the budget.
+CAPTURE_FLOOR = 0.25
+#: A step that a scaler skips shows no real gradients, so the next is captured too: this often.
+MAX_RETRIES = 16
 _MEMORY = 50  # steps
 
 
@@ -21,6 +24,7 @@ class Budget:
         self._step_time = _Average()
         self._step_cost = _Average()
         self._capture_cost = 0.0
+        self._skips = 0
         self._last_capture: int | None = None
 
     @property
@@ -28,7 +32,8 @@ class Budget:
         """Steps from one capture to the next; None until it is known."""
         if self._every or not self._step_time.value:
             return self._every
-        share = max(BUDGET - self._step_cost.value / self._step_time.value, CAPTURE_FLOOR)
+        usual = self._step_cost.value / self._step_time.value
+        share = max(BUDGET - usual, min(CAPTURE_FLOOR * usual, BUDGET))
         return max(math.ceil(self._capture_extra / (share * self._step_time.value)), 1)
 
     @property
@@ -56,7 +61,11 @@ class Budget:
             return True
         if self._every:
             return step % self._every == 0
-        return step - self._last_capture >= (self.interval or 1)
+        return 0 < self._skips <= MAX_RETRIES or step - self._last_capture >= (self.interval or 1)
+
+    def note_skipped(self, skipped: bool) -> None:
+        """For each captured step."""
+        self._skips = self._skips + 1 if skipped else 0
 
     def end_step(self, step: int, elapsed: float, captured: bool, asynchronous: bool) -> float:
         """Takes a step's wall time, and returns the part that was the user's.

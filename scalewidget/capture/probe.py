@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -25,6 +26,7 @@ SEEDED = (
 )
 NO_GRAPH = "Nothing that the model returned requires a gradient, so there was no backward pass."
 LAZY = "The model has parameters that are not initialised yet, so the probe ran on a copy of it."
+_TRANSFORMERS_LOG = logging.getLogger("transformers.modeling_utils")
 
 
 def probe(
@@ -76,6 +78,7 @@ def _own_copy(tensor: Tensor) -> Tensor:
 
 def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
     __tracebackhide__ = True
+    _TRANSFORMERS_LOG.addFilter(_is_news)
     try:
         return model(*args, **kwargs)
     except Exception as error:
@@ -87,6 +90,13 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
             f"{_brief(error)}. Pass inputs= as the model takes them: a tensor, a tuple of "
             "positional arguments, or a mapping of keywords."
         ) from error
+    finally:
+        _TRANSFORMERS_LOG.removeFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Given labels, GPT-2 warns that it uses the default loss. The user gave it none."""
+    return not str(record.msg).startswith("`loss_type=None`")
 
 
 def _apply(loss_fn: Callable[[Any], Tensor], output: Any) -> Tensor:

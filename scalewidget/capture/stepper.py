@@ -207,6 +207,7 @@ class Stepper:
         budget, elapsed = self._budget, self._ended_at - step.started
         seconds = budget.end_step(step.number, elapsed, step.recorded, self.reporter.asynchronous)
         if step.captured:
+            budget.note_skipped(step.skipped)
             self.reporter.system(step, seconds, self.devices)
             if self._updates.partial:
                 self.reporter.notice("partial", PARTIAL)

@@ -113,6 +113,21 @@ def test_a_grad_scaler(fused, clip):
     assert not run._data.incidents
 
 
+def test_skipped_steps_do_not_use_up_the_first_capture():
+    model = mlp()
+    optimizer, tracker = torch.optim.SGD(model.parameters()), Tracker(model)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**28, backoff_factor=2.0**-8)
+    for _ in range(4):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(batch()[0]), batch()[1])
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert series(tracker.run, "skipped") == {1: 1, 2: 1, 3: 0, 4: 0}
+    assert tracker.run.captured_steps[:3] == [1, 2, 3]
+
+
 def with_loss():
     def forward(self, x, y):
         out = self.net(x)
@@ -346,7 +361,7 @@ def test_which_steps_are_captured():
     assert tracker.run.captured_steps == [1, 4, 8, 10, 11, 12]
 
 
-@pytest.mark.parametrize(("norms", "interval"), [(0.0, 25), (0.01, 50), (0.1, 100)])
+@pytest.mark.parametrize(("norms", "interval"), [(0.0, 25), (0.01, 50), (0.04, 50), (0.1, 25)])
 def test_the_budget_spaces_captures_by_their_cost(monkeypatch, norms, interval):
     monkeypatch.setattr("time.perf_counter", lambda: 0.0)
     budget, captured = Budget(None), []
