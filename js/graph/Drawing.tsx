@@ -4,6 +4,7 @@ import { Badge } from "../findings/Badge";
 import { findingsAt, type Located } from "../findings/locate";
 import { groupBy } from "../state/groupBy";
 import { Card } from "./Card";
+import type { Band } from "./camera";
 import type { ColourScale } from "./colour";
 import { looksOf, savedNotes, stackOf, subtitleOf, titleOf, wireText } from "./labels";
 import type { Marks, Relation } from "./marks";
@@ -21,12 +22,15 @@ interface DrawingProps {
   findings: readonly Located[];
   /** The item that the keyboard is on, and the element id that tells screen readers so. */
   cursor: { key: string | null; id: string };
+  /** Only what reaches into this is drawn; null draws everything. */
+  band: Band | null;
 }
 
 /** Wires overlap where they share a lane, so the ones that matter go on top. */
 const LAYERS: readonly Relation[] = ["unrelated", undefined, "before", "after"];
 
-export function Drawing({ picture, gauge, scale, marks, saved, findings, cursor }: DrawingProps) {
+export function Drawing(props: DrawingProps) {
+  const { picture, gauge, scale, marks, saved, findings, cursor, band } = props;
   const { flow, trace, direction } = gauge;
   const notesOf = (item: Item) => (saved ? savedNotes(flow, trace, item) : []);
   const findingsIn = (item: Item) =>
@@ -55,8 +59,10 @@ export function Drawing({ picture, gauge, scale, marks, saved, findings, cursor 
       <Badge findings={findingsIn(item)} x={-7} y={-8} />
     </g>
   );
-  const items = [...picture.rects];
-  const strands = groupBy(picture.strands, ({ strand }) => marks.strand(strand) ?? "");
+  const isNear = ({ y, height }: Rect) => !band || (y < band[1] && y + height > band[0]);
+  const items = [...picture.rects].filter(([{ key }, rect]) => isNear(rect) || key === cursor.key);
+  const nearStrands = picture.strands.filter(({ origin }) => isNear(origin));
+  const strands = groupBy(nearStrands, ({ strand }) => marks.strand(strand) ?? "");
   return (
     <g class="sw-graph-drawing">
       <g>

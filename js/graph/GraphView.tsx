@@ -4,7 +4,7 @@
  * pane (place.ts). Each stage reruns only when its input changes; a new step reruns only Drawing.
  */
 import { type Signal, useSignal } from "@preact/signals";
-import { useLayoutEffect, useMemo, useRef } from "preact/hooks";
+import { useEffect, useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import { findingsOf } from "../findings/state";
 import type { Store } from "../state/store";
 import type { Trace } from "../state/trace";
@@ -26,6 +26,8 @@ import { type Hover, Viewport, ZOOM_STEP } from "./Viewport";
 import "./graph.css";
 
 const BUTTONS_WIDTH = 160;
+/** Above this many items, making every element would stall the page, so only near ones exist. */
+const MOST_DRAWN_WHOLE = 200;
 
 export function GraphView({ store }: { store: Store }) {
   const trace = store.trace.value;
@@ -55,7 +57,9 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
 
   const flow = picture?.plan.scene.tree.flow;
   const [metric, theme, search] = [store.metric.value, store.theme.value, store.search.value];
-  const direction = state.direction.value ?? (trace.bwd.some(Boolean) ? "bwd" : "fwd");
+  const { located, active } = findingsOf(store);
+  const direction =
+    state.direction.value ?? active.value?.direction ?? (trace.bwd.some(Boolean) ? "bwd" : "fwd");
   const gauge = useMemo(
     () => flow && { flow, trace, direction, metric },
     [flow, trace, direction, metric],
@@ -73,21 +77,26 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
     [picture, selection, found],
   );
   const [saved, anchor] = [state.saved.value, state.anchor.value];
-  const { located, active } = findingsOf(store);
   const findings = isCurrent ? located.value : null;
+  const downloading = useSignal(false);
+  const near = useMemo(() => camera.near(pane.height), [pane.height]);
+  const whole = downloading.value || (picture?.rects.size ?? 0) <= MOST_DRAWN_WHOLE;
+  const band = whole ? null : near.value;
   // The run changes several times a second, mostly with no new trace.
   const drawing = useMemo(() => {
     const cursor = { key: anchor, id: state.cursorId };
-    const rest = { scale, saved, cursor, findings: findings ?? [] };
+    const rest = { scale, saved, cursor, band, findings: findings ?? [] };
     return picture && gauge && marks && <Drawing {...{ picture, gauge, marks }} {...rest} />;
-  }, [picture, gauge, scale, marks, saved, anchor, findings]);
+  }, [picture, gauge, scale, marks, saved, anchor, findings, band]);
   const notice = error
     ? `The graph could not be laid out: ${error.message}`
     : noticeOf(trace, picture);
-  const download = () => {
+  useEffect(() => {
+    if (!downloading.value) return;
     const name = `${store.run.peek().status?.model.name || "graph"}-step-${trace.step}`;
     if (view.current && picture) downloadPicture(view.current, picture, name);
-  };
+    downloading.value = false;
+  }, [downloading.value]);
 
   return (
     <div class="sw-graph" ref={view} data-severity={active.value?.severity}>
@@ -120,7 +129,9 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
           class="sw-button"
           title="Download as SVG"
           disabled={!picture}
-          onClick={download}
+          onClick={() => {
+            downloading.value = true;
+          }}
         >
           ↓ SVG
         </button>

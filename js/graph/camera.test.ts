@@ -40,3 +40,15 @@ test("showing moves only what is out of sight", () => {
   camera.show({ x: 0, y: 1000, width: 50, height: 50 });
   expect(onScreen(camera, 0, 1050)).toEqual([250, 500 - MARGIN]);
 });
+
+test("the drawn band covers the pane, and a small scroll leaves it alone", () => {
+  const camera = cameraOn(400, 30_000);
+  const near = camera.near(500);
+  camera.scroll(0, -10_000);
+  const band = near.value;
+  expect(onScreen(camera, 0, band[0])[1]).toBeLessThan(0);
+  expect(onScreen(camera, 0, band[1])[1]).toBeGreaterThan(500);
+  expect(band[1] - band[0]).toBeLessThan(2000);
+  camera.scroll(0, -5);
+  expect(near.value).toBe(band);
+});

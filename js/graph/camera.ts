@@ -1,5 +1,5 @@
 /** Pan and zoom: the picture's point p is at `p * zoom + (x, y)` in the pane. */
-import { signal } from "@preact/signals";
+import { computed, type ReadonlySignal, signal } from "@preact/signals";
 import type { Size } from "../ui/useSize";
 import type { Rect } from "./place-box";
 import type { Point } from "./wire-path";
@@ -8,6 +8,11 @@ export const MARGIN = 14;
 const [LEAST_ZOOM, MOST_ZOOM] = [0.05, 3];
 /** How much of the picture can't be dragged out of the pane. */
 const KEPT = 60;
+/** The stretch that is drawn reaches this many pixels beyond the pane, and moves in such steps. */
+const SPARE = 300;
+
+/** A stretch of the picture, from top to bottom. */
+export type Band = readonly [top: number, bottom: number];
 
 const clamp = (value: number, low: number, high: number) => Math.min(Math.max(value, low), high);
 
@@ -20,6 +25,17 @@ export class Camera {
   base = 1;
   pane: Size = { width: 0, height: 0 };
   picture: Size = { width: 0, height: 0 };
+
+  /** The band in and near a pane of this height. It changes far less often than the view. */
+  near(height: number): ReadonlySignal<Band> {
+    const edge = (pixel: number, round: (value: number) => number) =>
+      computed(() => {
+        const { y, zoom } = this.view.value;
+        return round((pixel - y) / zoom / SPARE) * SPARE;
+      });
+    const [top, bottom] = [edge(-SPARE, Math.floor), edge(height + SPARE, Math.ceil)];
+    return computed(() => [top.value, bottom.value]);
+  }
 
   /** Centres the picture at this zoom, or shows its start if it is too big. */
   centre(zoom: number, glide = false): void {

@@ -19,6 +19,12 @@ export function solve(dot: string): Promise<number[] | null> {
   return result;
 }
 
+/** Starts Graphviz once the page is idle, so that the first graph need not wait for it. */
+export function warmUp(): void {
+  const whenIdle = globalThis.requestIdleCallback ?? setTimeout;
+  whenIdle(() => solve("digraph{0->1}").catch(() => {})); // the Graph view reports a failure
+}
+
 async function run(dot: string): Promise<number[] | null> {
   if (!worker) {
     // A classic worker, because a page opened from a file may not start a module from a blob.

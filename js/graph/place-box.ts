@@ -19,10 +19,10 @@ export interface Sizes {
   label(strand: Strand): number;
 }
 
-/** `path`, `start` and `end` are relative to `origin`, the corner of the box it runs through. */
+/** `path`, `start` and `end` are relative to the corner of `origin`, the box it runs through. */
 export interface PlacedStrand {
   strand: Strand;
-  origin: Point;
+  origin: Rect;
   path: string;
   start: Point;
   end: Point;

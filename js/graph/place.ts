@@ -43,8 +43,8 @@ function placeWithin(plan: Plan, sizes: Sizes, width: number): Picture {
   });
   const rects = new Map<Item, Rect>();
   const strands: PlacedStrand[] = [];
-  for (const { box, children, paths } of contents.reverse()) {
-    const origin = rects.get(box) ?? { x: 0, y: 0 };
+  for (const { box, block, children, paths } of contents.reverse()) {
+    const origin = rects.get(box) ?? { x: 0, y: 0, width: block.width, height: block.height };
     for (const [item, rect] of children) {
       rects.set(item, { ...rect, x: rect.x + origin.x, y: rect.y + origin.y });
     }

@@ -1,5 +1,6 @@
 /** Puts a dashboard in a page, and keeps it in tune with its host's theme and keyboard. */
 import { render } from "preact";
+import { warmUp } from "../graph/engine";
 import type { Store } from "../state/store";
 import { Shell } from "./Shell";
 
@@ -10,6 +11,7 @@ export function mount(element: HTMLElement, store: Store): () => void {
   keepKeys(root);
   const unwatch = watchTheme(root, store);
   render(<Shell store={store} />, root);
+  warmUp();
   return () => {
     unwatch();
     render(null, root);
