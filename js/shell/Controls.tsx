@@ -1,4 +1,4 @@
-/** The tabs, and the controls that all views obey. */
+/** The tabs, and the controls that the views share. */
 import { FORMATS } from "../state/formats";
 import { METRIC_LABELS } from "../state/metrics";
 import type { View } from "../state/protocol";
@@ -15,28 +15,43 @@ const TABS: [View, string][] = [
 const FORMAT_LABELS = Object.fromEntries([...FORMATS].map(([name, { label }]) => [name, label]));
 
 export function Controls({ store, panel }: { store: Store; panel: string }) {
+  const view = store.view.value;
   return (
     <div class="sw-toolbar sw-controls">
       <Tabs store={store} panel={panel} />
-      <Search store={store} />
-      <Select
-        label="Metric"
-        value={store.metric.value}
-        options={METRIC_LABELS}
-        onChange={(metric) => {
-          store.metric.value = metric;
-        }}
-      />
-      <Select
-        label="Number format"
-        value={store.shownFormat.value}
-        options={FORMAT_LABELS}
-        onChange={(format) => {
-          store.format.value = format;
-        }}
-      />
+      {(store.trace.value || view === "training") && <Search store={store} />}
+      {store.trace.value && <Pickers store={store} />}
       <StepSlider store={store} />
     </div>
+  );
+}
+
+/** Each shows only where it changes something. The inspector draws a format's limits too. */
+function Pickers({ store }: { store: Store }) {
+  const view = store.view.value;
+  return (
+    <>
+      {view !== "training" && (
+        <Select
+          label="Metric"
+          value={store.metric.value}
+          options={METRIC_LABELS}
+          onChange={(metric) => {
+            store.metric.value = metric;
+          }}
+        />
+      )}
+      {(view === "scales" || store.selected.value !== null) && (
+        <Select
+          label="Number format"
+          value={store.shownFormat.value}
+          options={FORMAT_LABELS}
+          onChange={(format) => {
+            store.format.value = format;
+          }}
+        />
+      )}
+    </>
   );
 }
 

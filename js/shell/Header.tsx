@@ -5,14 +5,14 @@ import { Tag } from "../compare/Tag";
 import { MARK_INF, type StatusFrame } from "../state/protocol";
 import type { Run } from "../state/run";
 import type { Store } from "../state/store";
-import type { Trace } from "../state/trace";
 import { formatCount, formatInteger, formatNumber, formatShare } from "../ui/format";
 import { Icon } from "../ui/Icon";
+import { noticesOf, REPLACED } from "./notices";
 
 const STATES: Record<StatusFrame["state"], string> = {
   tracking: "Following the model as it runs.",
   detached: "Tracking has stopped. This is the run as it was left.",
-  replaced: "A newer widget now tracks this model. This is the run as it was left.",
+  replaced: REPLACED,
   failed: "Tracking stopped after an error of its own. Training was not affected.",
   stored: "A run loaded from disk.",
   following: "A run on disk, read again as it grows.",
@@ -56,7 +56,9 @@ function RunLine({ run, side }: { run: Run; side?: Side }) {
   return (
     <header class="sw-header">
       {side && <Tag side={side} />}
-      <strong class="sw-model">{model.name || "scalewidget"}</strong>
+      <strong class="sw-model" title={model.name}>
+        {model.name || "scalewidget"}
+      </strong>
       <span class="sw-facts" title={`${formatInteger(model.parameters)} parameters`}>
         {facts.filter(Boolean).join(" · ")}
       </span>
@@ -82,11 +84,6 @@ function RunLine({ run, side }: { run: Run; side?: Side }) {
       </span>
     </header>
   );
-}
-
-function noticesOf({ status }: Run, trace: Trace | null | undefined): string[] {
-  const replaced = status?.state === "replaced" ? [STATES.replaced] : [];
-  return [...replaced, ...(status?.notices ?? []), ...(trace?.notices ?? [])];
 }
 
 export function Notices({ store }: { store: Store }) {
