@@ -117,7 +117,9 @@ function Value({ state, spec, line }: Props & { line: Line }) {
   const row = step === null ? rows.at(-1) : rows[nearestRow(rows, step)];
   if (!row) return null;
   const column = line.table.columns.get(line.name) ?? -1;
-  const elsewhere = step !== null && (step < row.first || step > row.last);
+  // The step under way may not have all its values yet.
+  const finished = state.extent.value[1] - 1.5;
+  const elsewhere = step === null ? row.last < finished : step < row.first || step > row.last;
   return (
     <span class="sw-chart-value" title={stepsText(row)} data-step={row.last}>
       {cellText(row, column, spec.unit)}

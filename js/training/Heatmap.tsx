@@ -3,6 +3,7 @@ import { useLayoutEffect, useMemo } from "preact/hooks";
 import type { Run } from "../state/run";
 import type { Table } from "../state/table";
 import { IconButton, type IconName } from "../ui/Icon";
+import { Select } from "../ui/Select";
 import { BUILT_IN, families } from "./catalog";
 import { matcher } from "./focus";
 import { HeatGrid } from "./HeatGrid";
@@ -58,20 +59,16 @@ export function Heatmap({ state }: { state: TrainingState }) {
   return (
     <section class="sw-heatmap" aria-label="Layers over time">
       <div class="sw-training-bar">
-        <select
-          class="sw-select"
-          aria-label="Heatmap metric"
+        <Select
+          label="Heatmap metric"
           value={metric}
-          onChange={(event) => {
-            state.heatMetric.value = event.currentTarget.value;
+          options={Object.fromEntries(
+            Array.from(sources.keys(), (key) => [key, BUILT_IN.get(key)?.title ?? key]),
+          )}
+          onChange={(choice) => {
+            state.heatMetric.value = choice;
           }}
-        >
-          {Array.from(sources.keys(), (key) => (
-            <option key={key} value={key}>
-              {BUILT_IN.get(key)?.title ?? key}
-            </option>
-          ))}
-        </select>
+        />
         <button
           type="button"
           class="sw-button"
@@ -84,9 +81,9 @@ export function Heatmap({ state }: { state: TrainingState }) {
           Relative
         </button>
         <span class="sw-training-levels">
-          {button("minus", "Close one level", !!anyOpen, () => stepLevel(layers, expanded, false))}
-          {button("plus", "Open one level", !!anyClosed, () => stepLevel(layers, expanded, true))}
-          {button("unfold", "Open every module", !!anyClosed, everything)}
+          {button("unfold", "Open one level", !!anyClosed, () => stepLevel(layers, expanded, true))}
+          {button("fold", "Close one level", !!anyOpen, () => stepLevel(layers, expanded, false))}
+          {button("unfoldAll", "Open every module", !!anyClosed, everything)}
         </span>
       </div>
       {layers.length ? (

@@ -4,6 +4,7 @@ import { chartsOfBoth, groupsOfBoth } from "../compare/charts";
 import { SideSwitch } from "../compare/Tag";
 import type { Run } from "../state/run";
 import type { Store } from "../state/store";
+import { IconButton } from "../ui/Icon";
 import { confined } from "./axis";
 import { Chart } from "./Chart";
 import { families, type Group, groupedCharts, mainCharts } from "./catalog";
@@ -31,9 +32,12 @@ export function TrainingView({ store }: { store: Store }) {
     const live = run.status?.state === "tracking" || run.status?.state === "following";
     return (
       <div class="sw-empty">
-        {live
-          ? "No training steps yet. Run your loop as it is: charts appear at the first optimizer step."
-          : `${run.other ? "Neither run has" : "This run has no"} training steps.`}
+        <strong>
+          {live
+            ? "No training steps yet"
+            : `${run.other ? "Neither run has" : "This run has no"} training steps`}
+        </strong>
+        {live && "Run your loop as it is: charts appear at the first optimizer step."}
       </div>
     );
   }
@@ -119,9 +123,8 @@ function Toolbar({ state }: { state: TrainingState }) {
         />
       </label>
       <span class="sw-training-levels" title="Or drag across a chart; double-click to reset">
-        <button type="button" class="sw-button" onClick={() => zoomBy(0.5)}>
-          Zoom in
-        </button>
+        <IconButton icon="minus" label="Zoom out" disabled={!zoom} onClick={() => zoomBy(2)} />
+        <IconButton icon="plus" label="Zoom in" onClick={() => zoomBy(0.5)} />
         <button
           type="button"
           class="sw-button"

@@ -44,6 +44,10 @@ test("steps are whole", () => {
   expect(steps(0.5, 100_000.5)).toEqual(["20k", "40k", "60k", "80k", "100k"]);
 });
 
+test("a narrow chart still has two steps to read its scale from", () => {
+  expect(stepTicks([0.5, 80.5], 130).map(({ label }) => label)).toEqual(["20", "40", "60", "80"]);
+});
+
 test("a zoom stays inside the run, and ends when it covers it", () => {
   expect(confined([-5, 5], [0, 100])).toEqual([0, 10]);
   expect(confined([50, 50], [0, 100])).toEqual([49, 51]);

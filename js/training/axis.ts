@@ -84,7 +84,9 @@ export function tickLabel(value: number): string {
 
 /** Whole steps inside a range, spaced for a plot of this many pixels. */
 export function stepTicks(range: Range, width: number): Tick[] {
-  const steps = linearTicks(range, Math.max(Math.floor(width / 44), 2), 1);
+  const roomy = linearTicks(range, Math.max(Math.floor(width / 44), 2), 1);
+  // One label gives no scale.
+  const steps = roomy.length > 1 ? roomy : linearTicks(range, 4, 1);
   const thousands = steps.length > 1 && steps.every((step) => step % 1000 === 0);
   return steps.map((step) => ({
     at: share(range, step),

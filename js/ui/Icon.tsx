@@ -11,6 +11,7 @@ const PATHS = {
   info: "M14 8A6 6 0 1 1 2 8a6 6 0 0 1 12 0ZM8 7.5V11M8 5v.2",
   fold: "M5 2.5l3 3 3-3M5 13.5l3-3 3 3M3 8h10",
   unfold: "M5 5l3-3 3 3M5 11l3 3 3-3M3 8h10",
+  unfoldAll: "M5 3.5l3-2.5 3 2.5M5 6.5 8 4l3 2.5M5 9.5 8 12l3-2.5M5 12.5 8 15l3-2.5",
 };
 
 export type IconName = keyof typeof PATHS;
