@@ -101,6 +101,7 @@ def start_lab(folder, *, jupyter=None, settings=None, env=None):
         *("--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"),
         "--ServerApp.port_retries=0",
         "--LabApp.expose_app_in_browser=True",
+        "--JupyterNotebookApp.expose_app_in_browser=True",
         "--LabApp.extension_manager=readonly",
         "--LabApp.news_url=",
         "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
@@ -162,7 +163,7 @@ class Lab:
         raise RuntimeError(f"JupyterLab did not start:\n{log.read_text()}")
 
     @contextmanager
-    def notebook(self, source=None, *, width=1400, height=1000, scale=1):
+    def notebook(self, source=None, *, width=1400, height=1000, scale=1, notebook7=False):
         """A new notebook, or a copy of the file `source`, with its own page and kernel."""
         path = self.folder / f"notebook-{next(self._numbers)}.ipynb"
         kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
@@ -175,7 +176,7 @@ class Lab:
         )
         context.set_default_timeout(TIMEOUT * 1000)
         try:
-            notebook = Notebook(self, context.new_page(), path)
+            notebook = Notebook(self, context.new_page(), path, notebook7)
             yield notebook
             notebook.check()
         finally:
@@ -186,7 +187,7 @@ class Lab:
 
 
 class Notebook:
-    def __init__(self, lab, page, path):
+    def __init__(self, lab, page, path, notebook7=False):
         self.page, self.path = page, path
         #: URLs that the page tried to reach outside the server.
         self.outside = []
@@ -195,7 +196,8 @@ class Notebook:
         page.context.route(lambda url: not url.startswith(f"{lab.url}/"), self._block)
         page.on("console", self._on_console)
         page.on("pageerror", lambda error: self._note(f"{error.message}\n{error.stack}"))
-        self._url = f"{lab.url}/lab/workspaces/{path.stem}/tree/{path.name}?token={lab.token}"
+        app = "notebooks" if notebook7 else f"lab/workspaces/{path.stem}/tree"
+        self._url = f"{lab.url}/{app}/{path.name}?token={lab.token}"
         self._open()
         self.set_theme("light")
 
