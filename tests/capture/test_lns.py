@@ -228,4 +228,5 @@ def test_nothing_is_kept_and_ordinary_names_are_left_alone():
     plain = nn.ParameterDict({"weight_lns": torch.full((4,), 3.0)})
     with Tracker(plain) as tracker:
         tracker.step()
-        assert tracker.run.history(names="weight_lns", metrics="weight_norm")["value"].tolist() == [6]
+    norms = tracker.run.history(names="weight_lns", metrics="weight_norm")
+    assert norms["value"].tolist() == [6]
