@@ -5,11 +5,13 @@ BIN := .venv/bin
 ENV := .venv/.installed
 MODULES := node_modules/.installed
 XLNSTORCH := .venv/xlnstorch-1.0.0
+TIMM := .venv/timm-1.0.32
+PEERS := .venv/peers
 # The server refuses to start as root (in a container, say) unless told to.
 LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
 BENCHMARKS ?= $(shell grep -l '^if __name__' benchmarks/*.py)
 
-.PHONY: demo test lint test-js test-python test-install build bench bundle programs
+.PHONY: demo test lint test-js test-python test-install zoo build bench bundle programs
 .NOTPARALLEL:
 
 # Open the quickstart notebook in JupyterLab.
@@ -31,18 +33,22 @@ lint: programs $(ENV) $(MODULES)
 test-js: programs $(ENV) $(MODULES)
 	npm run --silent test
 
-test-python: programs $(ENV) $(XLNSTORCH) bundle
+test-python: programs $(ENV) $(XLNSTORCH) $(TIMM) bundle
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # Install the last commit into clean environments, and draw the dashboard there. Takes minutes.
 test-install: programs $(ENV)
 	$(BIN)/pytest -m full_install tests/install $(PYTEST_FLAGS)
 
+# Check every model of the zoo, and print a table. `make test` checks a sample.
+zoo: $(ENV) $(TIMM)
+	$(BIN)/python -m tests.zoo $(MODELS)
+
 # A source archive and a wheel, in dist/.
 build: $(ENV)
 	$(BIN)/python -m build
 
-bench: programs $(ENV) bundle
+bench: programs $(ENV) $(PEERS) bundle
 	@set -e; for name in $(basename $(notdir $(BENCHMARKS))); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name; \
 	done
@@ -64,6 +70,14 @@ $(ENV): pyproject.toml | $(BIN)/python
 $(XLNSTORCH): | $(ENV)
 	$(BIN)/python -m pip download --quiet --no-deps --no-build-isolation -d .venv xlnstorch==1.0.0
 	tar -xzf $@.tar.gz -C .venv
+
+# In folders of their own, with no dependencies, so that they bring no second torch.
+$(TIMM): | $(ENV)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ timm==1.0.32
+
+$(PEERS): | $(ENV)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+		tensorboard==2.22.0 torchlens==2.36.1 unit-scaling==0.3.5
 
 $(MODULES): package.json package-lock.json
 	npm install --no-save --no-audit --no-fund

@@ -60,7 +60,7 @@ class Preserved:
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[Preserved]:
-    """Puts back every random generator, attribute, forward hook, buffer and parameter on the way out.
+    """Puts back every random generator, attribute, forward hook, buffer and parameter at the end.
 
     The pass runs on copies of the buffers, so a graph that saved the real ones stays valid.
     """

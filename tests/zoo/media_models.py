@@ -118,6 +118,7 @@ ENTRIES = [
         """Wav2Vec2ForCTC HubertForCTC WavLMForCTC Data2VecAudioForCTC UniSpeechForCTC SEWForCTC
         Wav2Vec2ConformerForCTC""",
         waves,
+        vocab_size=384,
         **_WAVE,
     ),
     *audio(
@@ -133,6 +134,7 @@ ENTRIES = [
     *audio(
         "MoonshineForConditionalGeneration",
         partial(spectrograms, shape=(2000,), name="input_values"),
+        pad_token_id=0,
         encoder_num_hidden_layers=1,
         decoder_num_hidden_layers=1,
         encoder_num_attention_heads=2,

@@ -1,41 +1,42 @@
 """The models from timm, PEFT and torch.nn."""
 
-import importlib.util
+import importlib
 import sys
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 
 from .entry import Entry
 from .tiny import tiny
 
+TIMM = Path(sys.prefix, "timm-1.0.32")  # installed there by the Makefile, with no dependencies
 
+
+@cache
 def _import_timm():
-    """timm imports torchvision, which must match torch's build, for parts that no model here has.
+    """timm imports torchvision, whose build must match torch's, for parts that no model here has.
 
-    Where there is no torchvision, empty modules stand in for it during the import, and only then.
+    So mocks stand in for torchvision, and timm is on the path, during this import only.
     """
-    if "timm" in sys.modules or importlib.util.find_spec("torchvision"):
+    names = ("", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
+    stand_ins = {f"torchvision{name}": mock.MagicMock() for name in names}
+    stand_ins["torchvision.ops.misc"].FrozenBatchNorm2d = type("FrozenBatchNorm2d", (), {})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(TIMM)
+        for name, stand_in in stand_ins.items():
+            patch.setitem(sys.modules, name, stand_in)
         return importlib.import_module("timm")
-    names = (
-        "ops ops.misc models models.feature_extraction transforms transforms.functional datasets"
-    )
-    stand_ins = {f"torchvision{n}": _Absent() for n in ("", *(f".{n}" for n in names.split()))}
-    sys.modules.update(stand_ins)
-    try:
-        return importlib.import_module("timm")
-    finally:
-        for name in stand_ins:
-            del sys.modules[name]
 
 
 def timm(name, size=32, **settings):
     def build():
         return _import_timm().create_model(name, num_classes=4, **settings)
 
-    return Entry("timm", f"timm-{name}", build, lambda model: torch.randn(2, 3, size, size))
+    return Entry("timm", f"timm-{name}", build, lambda model: (torch.randn(2, 3, size, size),))
 
 
 def lora(name, base, task, targets, **settings):

@@ -1,4 +1,4 @@
-"""Builds any `transformers` class from its default config, with every size that it has made small."""
+"""Builds any `transformers` class from its default config, with all its sizes made small."""
 
 import transformers
 
