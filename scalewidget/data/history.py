@@ -109,7 +109,7 @@ def with_totals(
         return layout.names, values, held
 
     def extended(norms: NDArray[np.float64]) -> NDArray[np.float64]:
-        norms = np.where(held, norms, 0)
+        norms = norms if held.all() else np.where(held, norms, 0)
         return np.hstack([norms, layout.module_norms(norms)])
 
     values = extended(values)

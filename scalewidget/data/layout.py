@@ -9,6 +9,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+#: Values that fit in the processor's cache.
+_CACHED = 32_768
+
 
 def ancestors(name: str) -> Iterator[str]:
     """The module paths above a dotted name, nearest first, ending with the root's ""."""
@@ -44,7 +47,9 @@ class Layout:
     def reduce(self, how: np.ufunc, values: NDArray) -> NDArray:
         """Combines [steps, names] into [steps, modules], counting a tied parameter once."""
         members, starts = self._segments
-        return how.reduceat(values[:, members], starts, axis=1)
+        rows = max(_CACHED // len(members), 1)
+        slices = (values[at : at + rows].take(members, 1) for at in range(0, len(values), rows))
+        return np.concatenate([how.reduceat(part, starts, axis=1) for part in slices])
 
     def module_norms(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
         """L2 norms of [steps, modules] from those of [steps, names]."""

@@ -52,7 +52,8 @@ class Points(NamedTuple):
 
 def full(steps: NDArray[np.int64], values: NDArray[np.float64], held: NDArray[np.bool_]) -> Points:
     """Unthinned rows, with a point wherever `held`."""
-    return Points(steps, steps, np.where(held, steps[:, None], NO_STEP), values)
+    cells = np.broadcast_to(steps[:, None], held.shape)
+    return Points(steps, steps, cells if held.all() else np.where(held, cells, NO_STEP), values)
 
 
 def empty(width: int = 0) -> Points:
@@ -121,9 +122,10 @@ def thin_full(points: Points, span: int) -> Points:
         held = at != NO_STEP
         finite = held & np.isfinite(numbers)
         bad = held ^ finite
-        low = np.where(finite, numbers, np.inf).argmin(0)
-        high = np.where(finite, numbers, -np.inf).argmax(0)
-        rows = np.stack([low, high, bad.argmax(0)])
+        clean = finite.all()
+        low = (numbers if clean else np.where(finite, numbers, np.inf)).argmin(0)
+        high = (numbers if clean else np.where(finite, numbers, -np.inf)).argmax(0)
+        rows = np.stack([low, high, np.zeros_like(low) if clean else bad.argmax(0)])
         found = np.stack([finite[low, columns], finite[high, columns], bad[rows[2], columns]])
         steps[bucket] = np.where(found, at[rows, columns], NO_STEP)
         values[bucket] = numbers[rows, columns]

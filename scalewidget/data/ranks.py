@@ -58,7 +58,7 @@ def _aligned(by_rank: Sequence[Sequence[Block]]) -> Iterator[list[Block]]:
             source[rank, at], row[rank, at] = number, len(block.steps) - 1 - from_end
     cuts = [0, *(1 + np.flatnonzero(np.diff(source).any(0))), len(steps)]
     for start, end in pairwise(cuts):
-        present = np.flatnonzero(source[:, start] >= 0)
+        present = np.flatnonzero(source[:, start] >= 0).tolist()
         yield [by_rank[r][source[r, start]].take(row[r, start:end]) for r in present]
 
 

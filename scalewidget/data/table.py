@@ -104,10 +104,12 @@ class Table:
         self._recent_rows = sum(b.rows for b in self._recent)
 
     def _thin(self, limit: int) -> None:
-        rows = points.join(self._recent)
-        older = rows.take(slice(None, -limit))
-        span = max(self._span, points.span_for(older, self._buckets))
-        self._add_old(points.thin_full(older, span))
+        *earlier, rows = self._recent
+        if rows.rows <= limit:  # a larger block, from a stored run, is not worth copying
+            earlier, rows = [], points.join(self._recent)
+        older = [*earlier, rows.take(slice(None, -limit))]
+        span = max(self._span, points.span_for(older[-1], self._buckets))
+        self._add_old(points.join([points.thin_full(block, span) for block in older]))
         self._recent = [points.join([rows.take(slice(-limit, None))])]  # a copy frees the rest
         self._recent_rows = limit
 
@@ -115,5 +117,9 @@ class Table:
         old = points.join([self._old, rows])
         old = old.take(np.argsort(old.first, kind="stable"))
         # A span never shrinks, or buckets would overlap.
-        self._span = max(self._span, points.span_for(old, self._buckets))
-        self._old = points.thin(old, self._span)
+        span = max(self._span, points.span_for(old, self._buckets))
+        # Buckets that come before all the new rows change only when the span does.
+        start = rows.first.min() // span * span if span == self._span else 0
+        done = int(np.searchsorted(old.first, start))
+        rest = points.thin(old.take(slice(done, None)), span)
+        self._span, self._old = span, points.join([old.take(slice(done)), rest])

@@ -141,12 +141,14 @@ def test_streams_open_with_plain_pyarrow(tmp_path):
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
-@given(st.integers(0, 2**32), st.sampled_from([64, 256, 4096]))
-def test_thinning_by_the_bucket_keeps_the_same_points(seed, span):
+@given(st.integers(0, 2**32), st.sampled_from([64, 256, 4096]), st.booleans())
+def test_thinning_by_the_bucket_keeps_the_same_points(seed, span, clean):
     random = np.random.default_rng(seed)
     values = random.choice([0, 1, 2.5, -7, np.nan, np.inf, -np.inf], (500, 100))
     values[:, :30] = random.normal(size=(500, 30))
     held = random.random(values.shape) < random.random(100) ** 4
+    if clean:
+        values, held = random.normal(size=values.shape).round(1), held | True
     rows = points.full(np.cumsum(random.integers(1, 3, 500)), values, held)
     fast, plain = points.thin_full(rows, span), points.thin(rows, span)
     np.testing.assert_equal(fast[:3], plain[:3])

@@ -41,6 +41,7 @@ _MAX_METADATA = 4096
 #: The marker, and a length of metadata under 4096 that is a multiple of 8.
 _BATCH_START = re.compile(rb"(?=\xff{4}[%s][\x01-\x0f]\0\0)" % re.escape(bytes(range(0, 256, 8))))
 _RECORD_BATCH = 3
+_READING = pa.ipc.IpcReadOptions(use_threads=False)
 _NO_VALUES: NDArray[np.float64] = np.zeros(0)
 
 
@@ -86,10 +87,10 @@ class Window:
         self.span = Span(start, start + ends[-1][0])
         self._ends = ends
         try:
-            reader = pa.ipc.open_stream(HEADER + data[: ends[-1][0]])
-            table = reader.read_all()
+            reader = pa.ipc.open_stream(HEADER + memoryview(data)[: ends[-1][0]], options=_READING)
+            table = reader.read_all().drop_columns("check")
             table.validate(full=True)
-            table = table.drop_columns("check").combine_chunks()
+            table = table.combine_chunks()
         except (pa.ArrowException, OSError) as error:
             raise Damaged(path, f"Arrow rejects it ({str(error)[:100]})") from None
         kinds, steps, names, layouts, values, self._details = (c.chunk(0) for c in table.columns)

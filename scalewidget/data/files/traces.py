@@ -158,7 +158,7 @@ def pack_stats(trace: Trace) -> bytes:
         )
         for s in distinct.values()
     ]
-    numbers = [
+    numbers: list[Any] = [
         [len(table)],
         [position.get(id(stats), -1) for stats in both],
         np.ravel(table),
