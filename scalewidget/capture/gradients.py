@@ -48,6 +48,7 @@ class GradientHooks:
     def __init__(self, meter: Meter, guard: Callable[..., Any]) -> None:
         self._meter, self._guard = meter, guard
         self._handles: dict[Row, RemovableHandle] = {}
+        self._leaves: dict[int, list[Row]] = {}
         self._regions: dict[Row, Region | None] = {}
         self._seen: dict[int, tuple[weakref.ref[Tensor], int | None, Measurement]] = {}
         #: Only a real backward pass counts, not a `torch.autograd.grad` on the way to the loss.
@@ -65,6 +66,10 @@ class GradientHooks:
         row.lns_base = lns.base_of(tensor)
         if node is None:
             hook = self._hook(row, lambda gradient: gradient, None)
+            hooked = self._leaves.setdefault(id(tensor), [])
+            while hooked and hooked[0].call.within.micro_batch < row.call.within.micro_batch:
+                self._handles[hooked.pop(0)].remove()  # the leaf outlived that micro-batch
+            hooked.append(row)
             self._handles[row] = tensor.register_hook(hook)
             return
         base = private.base_of(tensor)
@@ -101,6 +106,7 @@ class GradientHooks:
         for handle in self._handles.values():
             handle.remove()
         self._handles.clear()
+        self._leaves.clear()
         self._regions.clear()
         self._seen.clear()
 

@@ -34,20 +34,24 @@ class Incidents:
     def check(self, step: Step, passes: list[HeldPass], obstacle: str) -> None:
         if not self._is_new(step):
             return
-        obstacle = obstacle or self._obstacle(passes)
-        if not obstacle:
-            try:
-                trace = replay(
-                    self._tree, passes, step.number, step.scale.value if step.scale else 1
-                )
-            except Exception as error:  # the user's model, in a call that the user did not make
-                obstacle = f"the replay raised {type(error).__name__}"
-            else:
-                outcome = "replayed" if _recurred(trace, step, passes) else "not_reproduced"
-                self._data.add(trace, Incident(step.number, outcome))  # type: ignore[arg-type]
-                return
-        self.capture_next = True
-        self._data.add(self._ranked(step, "not_replayed", obstacle))
+        trace = self.replayed(step, passes, obstacle)
+        if isinstance(trace, str):
+            self.capture_next = True
+            self._data.add(self._ranked(step, "not_replayed", trace))
+        else:
+            recurred = _recurred(trace, step, passes)
+            self._data.add(
+                trace, Incident(step.number, "replayed" if recurred else "not_reproduced")
+            )
+
+    def replayed(self, step: Step, passes: list[HeldPass], obstacle: str) -> Trace | str:
+        """The step's trace, or why there can be none."""
+        if obstacle := obstacle or self._obstacle(passes):
+            return obstacle
+        try:
+            return replay(self._tree, passes, step.number, step.scale.value if step.scale else 1)
+        except Exception as error:  # the user's model, in a call that the user did not make
+            return f"the replay raised {type(error).__name__}"
 
     def _ranked(
         self, step: Step, outcome: Literal["captured", "not_replayed"], reason: str = ""

@@ -43,7 +43,11 @@ class Watcher:
     def pause(self) -> None:
         """Any op mode that outlived a forward pass must leave the stack now."""
 
-    def scaling(self, scaler: torch.amp.GradScaler) -> None: ...
+    def follows_this_thread(self) -> bool:
+        """Whether a backward pass on this thread can be its business."""
+        return True
+
+    def scaling(self, scaler: torch.amp.GradScaler, losses: int) -> None: ...
 
     def begin_backward(self, roots: Any) -> None: ...
 
@@ -99,6 +103,11 @@ def only(watcher: Watcher) -> Iterator[None]:
 @private.never_compile
 def _active() -> tuple[Watcher, ...]:
     return tuple(w for w in _watchers if w not in _hidden) if _hidden else _watchers
+
+
+@private.never_compile
+def _active_here() -> list[Watcher]:
+    return [watcher for watcher in _active() if watcher.follows_this_thread()]
 
 
 def _install() -> None:
@@ -176,7 +185,7 @@ def _wrap_tensor_backward(original: Callable) -> Callable:
     # of `torch.autograd.backward`.
     def backward(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        for watcher in _active():
+        for watcher in _active_here():
             watcher.pause()
         return original(*args, **kwargs)
 
@@ -188,7 +197,7 @@ def _wrap_backward(original: Callable) -> Callable:
         __tracebackhide__ = True
         begun, finished = [], False
         try:
-            for watcher in _active():
+            for watcher in _active_here():
                 begun.append(watcher)
                 watcher.begin_backward(tensors)
             result = original(tensors, *args, **kwargs)
@@ -202,11 +211,11 @@ def _wrap_backward(original: Callable) -> Callable:
 
 
 def _wrap_scale(original: Callable) -> Callable:
-    def scale(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> Any:
+    def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         if scaler.is_enabled() and not torch.compiler.is_dynamo_compiling():
-            for watcher in _active():
-                watcher.scaling(scaler)
-        return original(scaler, *args, **kwargs)
+            for watcher in _active_here():
+                watcher.scaling(scaler, len(outputs) if isinstance(outputs, (list, tuple)) else 1)
+        return original(scaler, outputs)
 
     return scale
 

@@ -37,7 +37,7 @@ class HeldPass:
     """One outermost module call made with gradients on."""
 
     __slots__ = (
-        *("__weakref__", "autocast", "batch_size", "call", "gradients", "hook", "loss"),
+        *("__weakref__", "autocast", "batch_size", "call", "doubted", "gradients", "hook", "loss"),
         *("micro_batch", "module", "outputs", "random", "summed", "training"),
     )
 
@@ -55,6 +55,8 @@ class HeldPass:
         self.outputs: dict[int, tuple[Tensor, int | None]] = {}
         self.hook: weakref.ref[_OutputHook] | None = None
         self.loss: Pending[float] | None = None
+        #: If the loss is an unnamed scalar that may be none: its node's sequence number.
+        self.doubted: int | None = None
         #: The model already divided its loss among the micro-batches.
         self.summed = False
         self.batch_size = 0

@@ -21,14 +21,13 @@ from ..measure import Meter
 from ..measure import torch_private as private
 from . import intercept
 from .budget import Budget
+from .passes import is_training
 from .recorder import Recorder
 from .replay import HeldPass
 from .stepper import Stepper
 from .tree import ModelTree
 from .updates import as_pending
 
-#: How often a step's capture starts again because its passes were thrown away.
-MAX_RESTARTS = 8
 NO_STEP = (
     "Backward keeps running with no optimizer step. If the loop updates the weights itself, "
     "call .step() after each update."
@@ -85,9 +84,7 @@ class Session(intercept.Watcher):
         self.budget = Budget(every)
         self._meter = Meter()
         self._stepper = Stepper(tree, data, self._meter, self.budget, optimizers)
-        #: The scaler that the user gave, and the one that scaled the coming backward's loss.
-        self._scaler: Any = scaler
-        self._scaling: Any = None
+        self._scaler = scaler
         self._backward_depth = 0
         #: How many `capture` blocks are open.
         self._explicit = 0
@@ -110,10 +107,15 @@ class Session(intercept.Watcher):
         everything = recorder is not None and recorder.armed
         self.listening = Recorder.listening if everything else self._tree.modules
 
+    def follows_this_thread(self) -> bool:
+        if self._stepper.thread in (None, threading.get_ident()):
+            return True
+        return self._backward_depth > 0 and private.in_backward()  # a device's autograd thread
+
     @private.never_compile
     def pause(self) -> None:
         passes = self._stepper.coming
-        if passes.recorder is not None and not passes.thread:
+        if passes.recorder is not None and not passes.inside:
             passes.recorder.pause()
             self._listen()
 
@@ -124,15 +126,17 @@ class Session(intercept.Watcher):
         passes = self._stepper.coming
         if self._backward_depth or self._muted:
             return None
-        if passes.thread and passes.thread != threading.get_ident():
+        if not self.follows_this_thread() and (passes.inside or not is_training()):
             return None
         inner = private.uncompiled(module)
-        path = None if passes.thread else self._tree.path_of(inner)
+        path = None if passes.inside else self._tree.path_of(inner)
         held, recorder = None, passes.recorder
         armed = recorder is not None and recorder.armed
         if path is not None:
-            if private.in_backward():  # a checkpoint recomputing for `torch.autograd.grad`
+            # The first is a checkpoint recomputing for `torch.autograd.grad`.
+            if private.in_backward() or private.in_transform():
                 return None
+            self._stepper.thread = threading.get_ident()
             recorder = self._recorder_for_pass(path, compiled)
             if compiled or inner is not module:
                 passes.holder.give_up("the model is compiled")
@@ -165,10 +169,9 @@ class Session(intercept.Watcher):
     def _recorder_for_pass(self, path: str, compiled: bool) -> Recorder | None:
         passes = self._stepper.coming
         if passes.recorder is not None and passes.recorder.abandoned(path):
-            passes.restarts += 1
-            passes.drop_recorder()
+            passes.restart_recorder()
         first_picture = not self._data.traces and passes.recorder is None
-        if (self._explicit or first_picture or torch.is_grad_enabled()) and not compiled:
+        if (self._explicit or first_picture or is_training()) and not compiled:
             recorder = self._recorder()
             if not self._tree.compiled_in_place:
                 return recorder
@@ -178,13 +181,7 @@ class Session(intercept.Watcher):
     def _recorder(self) -> Recorder | None:
         """The coming step's, made now if a capture is due."""
         stepper, passes = self._stepper, self._stepper.coming
-        if passes.recorder is None and (
-            self._explicit
-            or (
-                passes.restarts < MAX_RESTARTS
-                and (stepper.incidents.capture_next or self.budget.due(passes.step.number))
-            )
-        ):
+        if passes.recorder is None and (self._explicit or (stepper.due and not passes.exhausted)):
             stepper.look_at_model()
             passes.recorder = Recorder(self._tree, self._meter, self._on_error, self._explicit > 0)
         return passes.recorder
@@ -192,8 +189,8 @@ class Session(intercept.Watcher):
     # Backward.
 
     @private.never_compile
-    def scaling(self, scaler: torch.amp.GradScaler) -> None:
-        self._scaling = scaler
+    def scaling(self, scaler: torch.amp.GradScaler, losses: int) -> None:
+        self._stepper.coming.scalers += [scaler] * losses
         self.pause()
 
     @_handler
@@ -204,7 +201,7 @@ class Session(intercept.Watcher):
             return
         if self._backward_depth == 1:
             self.pause()
-            scaler, self._scaling = self._scaling or self._scaler, None
+            scaler = passes.take_scaler(roots) or self._scaler
             if scaler is not None and getattr(scaler, "is_enabled", lambda: True)():
                 scale = as_pending(self._meter, private.current_scale(scaler))
             passes.begin_backward(roots, scale)
@@ -223,10 +220,11 @@ class Session(intercept.Watcher):
             self._restart()
         elif passes.end_backward(self._recorder):
             self._stepper.after_backward()
-            if passes.recorder and passes.restarts >= MAX_RESTARTS and not self._explicit:
-                passes.recorder.notice(NO_STEP)
-                self._stepper.show(passes.recorder, passes.step.number)
-                passes.drop_recorder()
+            if passes.recorder and passes.exhausted and not self._explicit:
+                if not self._stepper.has_stepped:
+                    passes.recorder.notice(NO_STEP)
+                    self._stepper.show(passes.recorder, passes.step.number)
+                passes.restart_recorder()
         self._listen()
 
     # The optimizer.
@@ -235,7 +233,8 @@ class Session(intercept.Watcher):
     def before_step(self, optimizer: Optimizer, closure: Callable | None) -> Callable | None:
         if closure is None:
             self._stepper.before_update(optimizer, self._backward_depth > 0)
-            self._listen()
+            if self.follows_this_thread():
+                self._listen()
         elif self._stepper.holdings(optimizer)[1]:
             return self._following(optimizer, closure)
         return None
@@ -296,8 +295,8 @@ class Session(intercept.Watcher):
 
     @_handler
     def _begin_capture(self) -> None:
-        passes = self._stepper.coming
-        if self._explicit == 1 and not passes.backwards and not passes.thread:
+        passes, self._stepper.thread = self._stepper.coming, threading.get_ident()
+        if self._explicit == 1 and not passes.backwards and not passes.inside:
             passes.drop_recorder()
         recorder = self._recorder()
         if recorder is not None and not self._tree.compiled_in_place:
@@ -321,13 +320,13 @@ class Session(intercept.Watcher):
     def settle(self, between_cells: bool = False) -> None:
         """Brings the run up to date, as far as the step under way has got."""
         passes = self._stepper.coming
-        if passes.thread or self._backward_depth:
+        if passes.inside or self._backward_depth:
             return
         if between_cells:
             self.pause()
             passes.restarts = 0
         self._stepper.settle()
-        # A forward pass alone is shown only for want of anything better.
-        worthwhile = passes.backwards or self._data.traces.keys() <= {passes.step.number}
+        # A pass that left no gradients is shown only for want of anything better.
+        worthwhile = passes.left_gradients or self._data.traces.keys() <= {passes.step.number}
         if passes.recorder is not None and passes.recorder.unpublished and worthwhile:
             self._stepper.show(passes.recorder, passes.step.number)

@@ -6,6 +6,7 @@ until the next backward pass.
 
 from __future__ import annotations
 
+import threading
 import time
 
 from torch import Tensor
@@ -20,6 +21,7 @@ from .incidents import Incidents
 from .passes import Passes
 from .preserve import accelerators
 from .recorder import Recorder
+from .replay import HeldPass
 from .reporter import Reporter
 from .steps import Scaled, Step, trace_records
 from .tree import ModelTree
@@ -28,6 +30,10 @@ from .updates import Groups, Updates, groups_of
 PARTIAL = (
     "The weights are too large to copy at once, so each captured step gives update ratios for "
     "some of them, in rotation."
+)
+MISSED = (
+    "Steps go uncaptured: many passes with gradients on lead to no update, and a step can't be "
+    "replayed because {}. Run those passes under torch.no_grad(), or use `with capture():`."
 )
 #: Until an optimizer shows up, a model this small has its weights copied in case none does.
 _SMALL_MODEL = 4_000_000
@@ -53,6 +59,8 @@ class Stepper:
         self.coming = Passes((data.last_step or 0) + 1, tree, meter, budget)
         #: The step of the latest training pass, which recorded scalars belong to.
         self.latest = data.last_step or 0
+        #: The thread that trains the model. Others may be training other models.
+        self.thread: int | None = None
         self._current: Step | None = None
         #: The optimizers under way: the parameters, and what each holds of them.
         self._acting: dict[int, tuple[list[Tensor], Groups]] = {}
@@ -60,6 +68,15 @@ class Stepper:
         self._status_due = 0.0
         self._ended_at = time.perf_counter()
         self.look_at_model()
+
+    @property
+    def due(self) -> bool:
+        """Whether the coming step is to be captured."""
+        return self.incidents.capture_next or self._budget.due(self.coming.step.number)
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._current is not None
 
     def look_at_model(self) -> None:
         """For captured steps, and when the parameters have changed."""
@@ -113,7 +130,7 @@ class Stepper:
         if self._only is not None and id(optimizer) not in self._only:
             return [], []
         parameters = self.coming.parameters or self._tree.parameters()
-        return parameters, groups_of(optimizer, parameters)
+        return parameters, groups_of(optimizer, parameters, self._tree.untracked)
 
     def before_update(self, optimizer: Optimizer, in_backward: bool, skipped: bool = False) -> None:
         parameters, groups = self.holdings(optimizer)
@@ -131,7 +148,7 @@ class Stepper:
         self._updates.receive(step, optimizer, groups, parameters)
         if in_backward:
             return
-        self._acting[id(optimizer)] = parameters, groups
+        self._acting[id(optimizer)], self.thread = (parameters, groups), threading.get_ident()
         if step.scale is not None and "found_inf" not in vars(optimizer):
             step.skips.append(Pending(float(skipped)))
         if step is self.coming.step:
@@ -174,6 +191,7 @@ class Stepper:
         """Closes the passes, while the weights are still those that they saw."""
         self._report_interrupted()
         passes, recorder = self.coming, self.coming.recorder
+        missed = passes.exhausted and self.due
         step = self._current = passes.step
         step.layout, step.started = self._tree.layout, step.started or self._ended_at
         self.coming = Passes(step.number + 1, self._tree, self._meter, self._budget)
@@ -189,6 +207,8 @@ class Stepper:
             if not step.finite:
                 self.reporter.flush()
                 self.incidents.check(step, done, passes.holder.obstacle)
+            elif missed:
+                self._capture_by_replay(step, done, passes.holder.obstacle)
         else:
             self.reporter.flush()
             step.captured = True
@@ -196,6 +216,14 @@ class Stepper:
             self.reporter.check_scaling(trace)
             self.incidents.check_captured(step, trace)
         return step
+
+    def _capture_by_replay(self, step: Step, passes: list[HeldPass], obstacle: str) -> None:
+        trace = self.incidents.replayed(step, passes, obstacle)
+        if isinstance(trace, str):
+            self.reporter.notice("missed", MISSED.format(trace))
+        else:
+            step.captured = True
+            self.incidents.check_captured(step, trace)
 
     def _end(self, step: Step, parameters: list[Tensor], optimizer: int) -> None:
         self._updates.measure_weights(step, parameters)

@@ -49,6 +49,8 @@ class ModelTree:
         self.layout = Layout(())
         #: Whether a module was compiled in place, so that no op mode may be active around it.
         self.compiled_in_place = False
+        #: The ids of the parameters that `shows` leaves out.
+        self.untracked: set[int] = set()
         self._shape: list[object] | None = None
         self._positions: list[int] = []
         self.parameters()
@@ -123,6 +125,7 @@ class ModelTree:
             for key, held in names.items()
             if any(self.shows(name.rpartition(".")[0]) for name in held)
         }
+        self.untracked = names.keys() - shown.keys()
         self._positions = [position[key] for key in shown]
         self.layout = Layout(
             tuple(held[0] for held in shown.values()),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,14 +15,16 @@ from .steps import Scaled, Step
 Groups = list[tuple[list[int], dict]]
 
 
-def groups_of(optimizer: Optimizer, parameters: Sequence[Tensor]) -> Groups:
-    """Each parameter group that holds any of the parameters, with their indices."""
+def groups_of(optimizer: Optimizer, parameters: Sequence[Tensor], untracked: Set[int]) -> Groups:
+    """Each parameter group that holds any of the model's, with the indices of the tracked ones."""
     index = {id(parameter): i for i, parameter in enumerate(parameters)}
-    groups = (
-        ([index[key] for key in map(id, group["params"]) if key in index], group)
-        for group in optimizer.param_groups
-    )
-    return [(indices, group) for indices, group in groups if indices]
+    groups = []
+    for group in optimizer.param_groups:
+        keys = list(map(id, group["params"]))
+        indices = [index[key] for key in keys if key in index]
+        if indices or not untracked.isdisjoint(keys):
+            groups.append((indices, group))
+    return groups
 
 
 def as_pending(meter: Meter, value: Tensor | float) -> Pending[float]:

@@ -269,6 +269,17 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_forward() -> bool:
+    """Whether gradients are off only because an `autograd.Function`, such as a re-entrant
+    checkpoint, is running its forward: that turns forward-mode gradients off as well."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def in_transform() -> bool:
+    """Whether vmap, jacrev or the like is running, where tensors can be neither read nor held."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def sequence_of(node: Any) -> int:
     return node._sequence_nr()
 
