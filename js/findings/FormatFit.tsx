@@ -30,7 +30,8 @@ export function FormatFit({ store, trace, node }: FitProps) {
   const fits = (name: string): (Fit | null)[] =>
     DIRECTIONS.map((direction) => {
       const stats = trace[direction][node.index];
-      return stats ? fitOf(stats, formatNamed(name), heldScale(trace, direction)) : null;
+      if (!stats || stats.nans + stats.infs === stats.numel) return null;
+      return fitOf(stats, formatNamed(name), heldScale(trace, direction));
     });
   if (!fits(chosen).some(Boolean)) return null;
   const gradient = trace.bwd[node.index];

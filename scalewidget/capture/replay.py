@@ -9,6 +9,7 @@ import enum
 import numbers
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 from ..data.trace import Trace
 from ..measure import Meter, Pending
 from ..measure import torch_private as private
+from .ops import calling_line
 from .preserve import RandomState, accelerators
 from .side_pass import side_backward, side_pass
 from .tree import ModelTree
@@ -219,7 +221,17 @@ def replay(tree: ModelTree, passes: list[HeldPass], step: int, scale: float) -> 
                 # that arrived, so it replaces what the other output passes back.
                 root.register_hook(lambda _, seed=seed: seed)
             gradients = side_backward(recorder, tree, roots, seeds, gradients, Pending(scale))
-    return recorder.trace(step, "replay", keep=True)
+    return _without_caller(recorder.trace(step, "replay", keep=True))
+
+
+def _without_caller(trace: Trace) -> Trace:
+    """Ops of torch's own modules have the nearest user's line, which here is `optimizer.step()`."""
+    caller = calling_line()
+    line = caller and (caller[0].co_filename, caller[1])
+    nodes = (
+        replace(n, source=None) if n.source and n.source[:2] == line else n for n in trace.nodes
+    )
+    return replace(trace, nodes=tuple(nodes))
 
 
 def _run(held: HeldPass) -> Any:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from ..data.finding import Finding
-from ..data.records import Incident
+from ..data.records import Incident, Placement
 from . import bad_steps
 from .non_finite import Fault
 
@@ -56,6 +57,16 @@ def errors(
             key = finding.kind, finding.module, finding.op, finding.direction, finding.severity
             found.setdefault(key, finding)
     return list(found.values())[:MAX_OF_A_KIND]
+
+
+def on_rank(found: list[Finding], placement: Placement) -> list[Finding]:
+    """One rank's run sees only its own ops. A bad parameter may have come from any rank."""
+    return [
+        replace(f, rank=placement.rank)
+        if placement.ranks > 1 and f.rank is None and f.op not in (None, "parameter")
+        else f
+        for f in found
+    ]
 
 
 def ranked(faults: Sequence[Finding], warnings: Iterable[tuple[str, Finding]]) -> list[Finding]:

@@ -41,6 +41,7 @@ def findings(flow: Flow) -> list[Finding]:
         and node.requires_grad
         and node.producers
         and node.module != LOSS_MODULE
+        and (flow.bwd[i] is not None or op_name(node) not in _GATED)
     ]
     stuck = {i for i in watched if _is_stuck(flow, i)}
     if not stuck:

@@ -74,7 +74,8 @@ class Diagnosis:
                 self._updates[step] = optimizer.finding(step, self._history, optimizers, flow)
                 if last_step > step:  # until then, the optimizer may still be being described
                     self._settled.add(step)
-        return causes.errors(self._reviews.faults(), incidents, self._updates)
+        errors = causes.errors(self._reviews.faults(), incidents, self._updates)
+        return causes.on_rank(errors, self._data.placement)
 
     def _skipping(self) -> list[Finding]:
         since = self._trends.skipping_since

@@ -54,7 +54,25 @@ def origin(flow: Flow) -> Origin | None:
         for i in _results(flow)
         if i in reached and not (reached[i].cause is Cause.MASK and flow.nodes[i].shape)
     ]
-    return min(found) if found else _backward_origin(flow)
+    if not found:
+        return _backward_origin(flow)
+    return min(_side_branches(flow, reached), default=min(found))
+
+
+def _side_branches(flow: Flow, reached: dict[int, Origin]) -> list[Origin]:
+    """Origins among the ops that only a later micro-batch ran.
+
+    Their rows come after the loss, and no row lists them as read, but a gradient proves they were.
+    """
+    end = max(flow.trace.roots, default=len(flow.nodes))
+    return [
+        found
+        for i, found in reached.items()
+        if found.at > end
+        and found.cause is Cause.FORWARD
+        and flow.bwd[i] is not None
+        and not flow.consumers[i]
+    ]
 
 
 def _results(flow: Flow) -> list[int]:

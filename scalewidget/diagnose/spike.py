@@ -16,8 +16,10 @@ from .wording import number, percent
 KIND = "spike"
 #: A value is compared with this many points before it, and with no fewer than the second.
 WINDOW, MIN_WINDOW = 50, 8
-#: A spike is this many times the window's median, and this many times its largest value.
-GRADIENT_JUMP, LOSS_JUMP = (10.0, 4.0), (3.0, 2.0)
+#: A spike is this many times the window's median.
+GRADIENT_JUMP, LOSS_JUMP = 10.0, 2.0
+#: It also rises above the median this many times as far as anything in the window did.
+OVER_NOISE = 4.0
 #: A module is named if it holds this share of the rise in the squared norm.
 CONCENTRATED = 0.6
 #: Jumps this few steps apart are one spike.
@@ -45,15 +47,18 @@ def jumps(series: Series, since: int, in_gradient: bool) -> list[Jump]:
     start = max(int(np.searchsorted(steps, since)), MIN_WINDOW)
     if start >= len(values):
         return []
-    over_median, over_largest = GRADIENT_JUMP if in_gradient else LOSS_JUMP
+    over_median = GRADIENT_JUMP if in_gradient else LOSS_JUMP
+    # Both conditions together imply this one, which is cheap to check for all the steps.
+    over_largest = OVER_NOISE * over_median / (over_median + OVER_NOISE - 1)
     padded = np.concatenate([np.zeros(WINDOW), np.abs(values[:-1])])
     largest = sliding_window_view(padded[start:], WINDOW).max(axis=1)
     found = []
     for i in start + np.flatnonzero(values[start:] > over_largest * largest):
         window = values[max(i - WINDOW, 0) : i]
         usual = float(np.median(window))
+        stands_out = values[i] - usual > OVER_NOISE * (window.max() - usual)
         # A loss that changes sign has no scale for a ratio.
-        if window.min() >= 0 and values[i] > over_median * usual > 0:
+        if window.min() >= 0 and stands_out and values[i] > over_median * usual > 0:
             found.append(Jump(int(steps[i]), float(values[i]), usual, in_gradient))
     return found
 

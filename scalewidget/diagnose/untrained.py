@@ -28,7 +28,7 @@ class Untrained:
         state = trace, optimizers, min(last_step, RECENT_STEPS), last_step // RECENT_STEPS
         if state != self._seen:
             found = self._look(trace, optimizers, last_step - RECENT_STEPS)
-            self._found = {topic: self._dated(topic, f) for topic, f in found.items() if f}
+            self._found = {t: self._dated(t, f, traces) for t, f in found.items() if f}
             self._seen = state
         return self._found.items()
 
@@ -45,8 +45,17 @@ class Untrained:
             found["unheld"] = no_gradient.unheld(optimizers, recent)
         return found
 
-    def _dated(self, topic: str, finding: Finding) -> Finding:
-        """A finding keeps the step at which it was first seen."""
+    def _dated(self, topic: str, finding: Finding, traces: Mapping[int, Trace]) -> Finding:
+        """A finding has the first step that showed it."""
         known = self._found.get(topic)
-        same = known is not None and (known.id, known.module) == (finding.id, finding.module)
-        return replace(finding, step=known.step) if known and same else finding
+        if known is not None and (known.id, known.module) == (finding.id, finding.module):
+            return replace(finding, step=known.step)
+        if topic == "unheld":
+            return finding
+        latest, *earlier = reversed([t for t in traces.values() if any(t.bwd)])
+        suspects = set(no_gradient.suspects(Flow(latest)))
+        for trace in earlier:
+            if not suspects.issubset(no_gradient.suspects(Flow(trace))):
+                break
+            finding = replace(finding, step=trace.step)
+        return finding

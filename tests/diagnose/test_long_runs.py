@@ -31,6 +31,15 @@ def test_one_spike_in_a_long_noisy_run(asked_every):
     assert seen <= {(finding,)}
 
 
+@pytest.mark.parametrize(("noise", "steps"), [(0.03, [150]), (0.8, [])])
+def test_a_jump_in_the_loss_must_stand_out_from_its_noise(noise, steps):
+    losses = np.random.default_rng(0).lognormal(0, noise, 200)
+    losses[149] = 5
+    data = RunData()
+    data.add(*(Scalar(step, "loss", loss) for step, loss in enumerate(losses, 1)))
+    assert [finding.step for finding in Diagnosis(data).findings()] == steps
+
+
 def test_a_trace_is_judged_once_and_its_finding_outlives_it(monkeypatch):
     healthy = trained(around(torch.relu), 1)._data.traces[1]
     dead = trained(around(lambda x: (x - 99).relu()), 1)._data.traces[1]

@@ -34,7 +34,7 @@ FUTURE = torch.ones(8, 16, dtype=torch.bool).triu(1)
         ),
         (lambda x: x.masked_fill(FUTURE, -math.inf) * 0, "mul", "fwd", "mask"),
         (lambda x: x + x[x > 99].mean(), "mean", "fwd", "empty"),
-        (lambda x: ((x * 500).exp() * x).tanh(), "exp", "fwd", "backward pass of mul"),
+        (lambda x: ((x.detach() * 500).exp() * x).tanh(), "exp", "fwd", "backward pass of mul"),
         # Harmless infinities come first, and some of them meet the real fault.
         (lambda x: ((x * 500).exp().detach().tanh() * x).log(), "log", "fwd", "negative"),
         (

@@ -102,6 +102,27 @@ def test_a_fault_that_does_not_recur_names_no_op(own_loss):
     assert "did not recur" in finding.message
 
 
+def test_an_op_that_only_the_poisoned_micro_batch_runs_is_named():
+    model = network()
+    model[1] = Apply(lambda x: x.log() if x.min() < -100 else x)
+    with Tracker(model, every=1000) as tracker:
+        accumulate(model, negative_row, 37)
+    assert where(tracker.run.findings()[0]) == ("non_finite", "1", "log", "fwd")
+
+
+def test_a_replayed_op_is_not_given_the_line_of_the_optimizer():
+    def batch(step):
+        return torch.full((8, 16), 3e38 if step == 3 else 1)
+
+    model = around(torch.clone)
+    model[0].weight.data.fill_(1)
+    finding = trained(
+        model, 3, torch.optim.SGD(model.parameters(), 0), batch, every=1000
+    ).findings()[0]
+    assert (finding.step, finding.module, finding.op) == (3, "0", "linear")
+    assert "optimizer.step" not in finding.message
+
+
 def poisoned_at_five(step):
     return torch.randn(8, 16) * (math.nan if step == 5 else 1)
 

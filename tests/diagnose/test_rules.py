@@ -55,6 +55,12 @@ def test_a_dead_activation_is_one_finding(activation, bias):
     assert "0.bias" in finding.message
 
 
+def test_a_saturated_fused_rnn_is_dead():
+    model = nn.Sequential(nn.RNN(16, 16), Apply(lambda outputs: outputs[0]), nn.Linear(16, 2))
+    nn.init.constant_(model[0].bias_ih_l0, 50)
+    assert where(probed(model)[0])[:2] == ("dead", "0")
+
+
 def test_a_saturated_softmax_is_dead():
     assert where(probed(around(lambda x: (x * 1e6).softmax(1)))[0])[:3] == ("dead", "1", "softmax")
 
@@ -79,6 +85,13 @@ def test_a_detach_is_named():
     (finding,) = probed(around(lambda x: x.detach() * 2))
     assert where(finding) == ("no_gradient", "1", "detach", "bwd")
     assert "0.weight and 0.bias get no gradient" in finding.message
+
+
+def test_a_missing_gradient_is_dated_from_the_first_step_that_shows_it():
+    calls = iter(range(1, 200))
+    model = around(lambda x: x.detach() if next(calls) >= 3 else x)
+    (finding,) = trained(model, 110, every=3).findings()
+    assert (finding.kind, finding.step) == ("no_gradient", 3)
 
 
 def test_a_gradient_that_stays_zero_is_found():
