@@ -9,7 +9,6 @@ from __future__ import annotations
 import gc
 import multiprocessing
 import sys
-import time
 from collections.abc import Callable
 
 import psutil
@@ -100,9 +99,8 @@ def mlp(report: Report) -> None:
 
 
 def long_run(report: Report, steps: int = 100_000) -> None:
-    """A model with 300 parameter tensors."""
-    workload = workloads.mlp(layers=150, width=4, batch_size=1)
-    workload.optimizer.param_groups[0]["foreach"] = True
+    """300 parameter tensors. Each block of steps is timed against an untracked twin."""
+    workload, untracked = workloads.many_parameters(), workloads.many_parameters()
     workload.step()
     ScaleWidget(workloads.mlp().model).close()  # loads the libraries
     gc.collect()
@@ -110,10 +108,8 @@ def long_run(report: Report, steps: int = 100_000) -> None:
     before = process.memory_info().rss
     widget, blocks, peak = ScaleWidget(workload.model), [], 0
     for _ in range(100):
-        start = time.perf_counter()
-        for _ in range(steps // 100):
-            workload.step()
-        blocks.append(time.perf_counter() - start)
+        tracked = timed(workload.step, calls=steps // 100)()
+        blocks.append(tracked / timed(untracked.step, calls=50)())
         peak = max(peak, process.memory_info().rss)
     report.add(
         f"Memory added by {steps:,} steps", Samples([(peak - before) / 1e6]), "MB", at_most=200

@@ -58,6 +58,18 @@ def mlp(layers: int = 3, width: int = 128, batch_size: int = 64) -> Workload:
     return Workload(model, lambda m: F.cross_entropy(m(x), y))
 
 
+class _Bank(nn.ModuleList):
+    def forward(self) -> Tensor:
+        return torch.cat([p for layer in self for p in (layer.weight, layer.bias)]).sin().sum()
+
+
+def many_parameters(modules: int = 150) -> Workload:
+    """Two parameter tensors in each module, and as little other work as can be."""
+    workload = Workload(_Bank(nn.LayerNorm(8) for _ in range(modules)), lambda m: m())
+    workload.optimizer = torch.optim.SGD(workload.model.parameters(), lr=1e-4, fused=True)
+    return workload
+
+
 def peak_memory(work: Callable[[], object]) -> int:
     """The process's largest resident size while `work` runs, sampled each millisecond."""
     process, peak, running = psutil.Process(), 0, True

@@ -87,7 +87,7 @@ def preserved(model: nn.Module) -> Iterator[Preserved]:
         for _, saved in attributes
         # Hugging Face classifiers note in their config what kind of labels they first saw.
         for held in (*saved.values(), getattr(saved.get("config"), "__dict__", None))
-        if type(held) in (dict, list, set, deque)
+        if held is not None and type(held) in (dict, list, set, deque)
     ]
     # transformers adds hooks in a first forward, and would add them again once its flag is undone.
     containers += [(t, t.copy()) for m, _ in attributes for t in private.forward_hook_tables(m)]

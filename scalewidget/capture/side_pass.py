@@ -34,7 +34,7 @@ def side_pass(tree: ModelTree, meter: Meter, explicit: bool = True) -> Iterator[
         private.compilation_off(model),
     ):
         tree.parameters()
-        recorder.before_write = parameters.before_write
+        recorder.guard_writes(parameters.before_write)
         try:
             yield recorder
         finally:

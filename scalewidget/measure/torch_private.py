@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 #: tensor's metadata unseen, which never reaches the dispatcher. No public switch exists.
 no_torch_function = torch._C.DisableTorchFunction
 #: Undoes it, for a replay, which starts inside one of our handlers and must see every op.
-with_torch_function = torch._C._EnableTorchFunction  # type: ignore[attr-defined]
+with_torch_function = torch._C._EnableTorchFunction
 
 
 class unobserved:

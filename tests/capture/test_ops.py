@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from scalewidget import Tracker
-from scalewidget.capture import recorder
+from scalewidget.capture import scribe
 
 from .truth import Fn, assert_row, assert_same_rows, batch, mlp, rows_of, train
 
@@ -215,7 +215,7 @@ def test_include_and_exclude_keep_the_rows_connected():
 
 
 def test_a_trace_past_the_limit_is_cut_with_a_notice(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_TENSORS", 20)
+    monkeypatch.setattr(scribe, "MAX_TENSORS", 20)
     model = nn.Sequential(nn.Linear(8, 8), *(nn.Tanh() for _ in range(50)))
     trace = probe(model, batch()[0])._trace(None)
     assert len(trace.nodes) == 20
