@@ -92,7 +92,6 @@ export function Viewport({ state, picture, hover, children }: ViewportProps) {
     else if (key === "+" || key === "=") camera.zoomBy(ZOOM_STEP);
     else if (key === "-") camera.zoomBy(1 / ZOOM_STEP);
     else if (key === "0") camera.fit();
-    else if (key === "Escape" && state.store.selected.peek()) state.store.selected.value = null;
     else return;
     event.preventDefault();
     event.stopPropagation();

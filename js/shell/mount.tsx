@@ -9,6 +9,8 @@ export function mount(element: HTMLElement, store: Store): () => void {
   const root = element.appendChild(document.createElement("div"));
   root.className = "scalewidget";
   keepKeys(root);
+  keepFocus(root);
+  closeOnEscape(root, store);
   const unwatch = watchTheme(root, store);
   render(<Shell store={store} />, root);
   warmUp();
@@ -22,11 +24,38 @@ export function mount(element: HTMLElement, store: Store): () => void {
 /** Keys pressed in the widget are not notebook commands. Saving still is. */
 function keepKeys(root: HTMLElement): void {
   root.dataset.lmSuppressShortcuts = "true";
+  // Notebook 7 takes keys on their way down, and its `:focus` shortcuts never look as far as root.
+  root.addEventListener("focusin", ({ target }) => {
+    (target as Element).setAttribute("data-lm-suppress-shortcuts", "true");
+  });
   root.addEventListener("keydown", (event) => {
     event.stopPropagation();
     if (event.key !== "s" || !(event.ctrlKey || event.metaKey)) return;
     const copy = new KeyboardEvent(event.type, event);
     if (root.parentElement?.dispatchEvent(copy) === false) event.preventDefault();
+  });
+}
+
+/** A control that removes itself hands the keyboard to the view, and not to the page. */
+function keepFocus(root: HTMLElement): void {
+  const watch = (): void => {
+    const held = document.activeElement;
+    requestAnimationFrame(() => {
+      if (held?.isConnected || document.activeElement !== document.body) return;
+      const heir =
+        root.querySelector<HTMLElement>(".sw-stage [tabindex='0']") ??
+        root.querySelector<HTMLElement>(".sw-tab[aria-selected=true]");
+      heir?.focus({ preventScroll: true });
+    });
+  };
+  for (const type of ["click", "keydown"]) root.addEventListener(type, watch, { capture: true });
+}
+
+/** Escape closes the inspector, except where it clears the search. */
+function closeOnEscape(root: HTMLElement, store: Store): void {
+  root.addEventListener("keydown", ({ key, target, defaultPrevented }) => {
+    if (key !== "Escape" || defaultPrevented || (target as Element).closest(".sw-search")) return;
+    store.selected.value = null;
   });
 }
 
