@@ -12,7 +12,7 @@ const KEYS = [
   ["parameter", "parameter", "value"],
   ["input", "input", "value"],
   ["output", "output", "value"],
-  ["no gradient", "op", "none"],
+  ["no value", "op", "none"],
   ["NaN or inf", "op", "fault"],
 ] as const;
 
@@ -51,7 +51,7 @@ export function Legend({ gauge: { direction, metric }, scale, measure, width }: 
       <g class="sw-graph-card" data-status={status} transform={`translate(${take(22)} 7)`}>
         <path class="sw-graph-face" d={outlineOf(looks, 17, 10)} />
       </g>,
-      text(direction === "fwd" && status === "none" ? "no value" : name, 14),
+      text(name, 14),
     );
   }
   return (

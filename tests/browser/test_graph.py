@@ -267,3 +267,19 @@ def test_a_step_with_no_backward_says_so(show):
     expect(item(widget, ":tanh#0").locator(".sw-graph-card")).to_have_attribute(
         "data-status", "value"
     )
+
+
+def test_a_huge_graph_draws_what_is_near_and_says_what_stays_folded(nb, show):
+    widget = show("""net(
+    lambda m, x: m.h(x).sum(), h=nn.Sequential(*(Block() for _ in range(300)))
+); w.expanded = ["h", *(f"h.{i}{part}" for i in range(300) for part in ("", ".fc"))]""")
+    expect(widget.locator(".sw-graph-notice")).to_contain_text("too much to lay out")
+    assert widget.locator(".sw-graph-item").count() < 200
+    expect(item(widget, "h.100:tanh#0")).to_have_count(0)
+    nb.run("w.selected = 'h.100:add#0'")
+    expect(item(nb.widget(), "h.100:tanh#0")).to_be_in_viewport()
+
+    with nb.page.expect_download() as download:
+        widget.get_by_title("Download as SVG").click()
+    file = Path(download.value.path()).read_text()
+    assert all(f'"h.{i}:tanh#0"' in file for i in range(300))
