@@ -1,6 +1,9 @@
 /** One row. It is drawn again only when its props, or the signals it reads, change. */
 import { itemIn } from "../compare/align";
 import { PairCells, PairChips } from "../compare/PairRow";
+import { Badge } from "../findings/Badge";
+import { findingsAt } from "../findings/locate";
+import { findingsOf } from "../findings/state";
 import { countFlags } from "../state/flags";
 import { localName, type Trace } from "../state/trace";
 import type { Branch, Item } from "../state/tree";
@@ -35,6 +38,13 @@ export function RowView({ state, item, open, depth, index, id, current, layout }
     reading: read(item, direction, view),
     y: barY(i, directions.length),
   }));
+  const { located, active, path } = findingsOf(state.store);
+  const findings = findingsAt(located.value, {
+    path: item.type === "tensor" ? null : item.path,
+    holds: (row) => nodesOf(item).some((node) => node.index === row),
+    open,
+  });
+  const lit = !open && path.value.size > 0 && nodesOf(item).some((n) => path.value.has(n.index));
   return (
     // biome-ignore lint/a11y: a virtual list cannot be a table, and the grid holds the focus
     <div
@@ -44,6 +54,7 @@ export function RowView({ state, item, open, depth, index, id, current, layout }
       data-index={index}
       data-name={nameOf({ item })}
       data-type={item.type}
+      data-severity={lit ? active.value?.severity : undefined}
       aria-rowindex={index + 1}
       aria-level={depth + 1}
       aria-expanded={item.type === "tensor" ? undefined : open}
@@ -53,6 +64,7 @@ export function RowView({ state, item, open, depth, index, id, current, layout }
       {/* biome-ignore lint/a11y: as above */}
       <div class="sw-row-name" role="gridcell" style={indent(depth, layout)}>
         <span class="sw-row-twisty">{item.type !== "tensor" && <Icon name="right" />}</span>
+        <Badge findings={findings} />
         <Name item={own} trace={trace} flat={state.flat.value} />
         {pair && <PairChips {...{ state, pair, item, open }} />}
         {!open && !pair && (

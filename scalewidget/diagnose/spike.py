@@ -17,7 +17,7 @@ KIND = "spike"
 #: A value is compared with this many points before it, and with no fewer than the second.
 WINDOW, MIN_WINDOW = 50, 8
 #: A spike is this many times the window's median.
-GRADIENT_JUMP, LOSS_JUMP = 10.0, 2.0
+GRADIENT_JUMP, LOSS_JUMP = 10.0, 3.0
 #: It also rises above the median this many times as far as anything in the window did.
 OVER_NOISE = 4.0
 #: A module is named if it holds this share of the rise in the squared norm.
