@@ -155,9 +155,9 @@ class Run:
 
     def __repr__(self) -> str:
         data = self._data
-        steps = (
-            "no steps" if data.last_step is None else f"steps {data.first_step}–{data.last_step}"
-        )
+        first, last = data.first_step, data.last_step
+        steps = f"steps {first}–{last}" if first != last else f"step {last}"
+        steps = "no steps" if last is None else steps
         captured = len(data.traces if self._stored is None else self._stored.captured_steps)
         return f"<Run of {data.info.name}: {steps}, {captured} captured>"
 

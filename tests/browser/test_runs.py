@@ -59,7 +59,7 @@ def test_an_exported_page_drills_down_in_all_three_views(lab, exported):
 
         block = widget.get_by_role("row").filter(has_text="b1").first
         was_open, rows = block.get_attribute("aria-expanded"), widget.get_by_role("row").count()
-        block.dblclick()
+        block.locator(".sw-row-twisty").click()
         expect(block).not_to_have_attribute("aria-expanded", was_open)
         expect(widget.get_by_role("row")).not_to_have_count(rows)
         expect(widget.get_by_role("row").filter(has_text=HOSTILE).first).to_be_visible()
