@@ -51,6 +51,7 @@ class _Traceable(nn.Module):
 
 
 def unit_scaling(workload: Workload, folder: str) -> Tracked:
+    """Where Dynamo breaks a model into several graphs, it keeps one, so its count is low."""
     from unit_scaling.transforms import track_scales
 
     if isinstance(workload.model, nn.Sequential):
