@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,6 +18,8 @@ from .capture.tree import matches
 from .data.files import folder
 from .data.trace import LOSS_MODULE
 from .data.words import suggestion
+
+_Init = TypeVar("_Init", bound=Callable[..., None])
 
 
 class Keywords(TypedDict, total=False):
@@ -52,6 +55,17 @@ class Options:
     include: Any = None
     exclude: Any = None
     log_dir: Any = None
+
+
+def lists_keywords(init: _Init) -> _Init:
+    """Makes `help` and a notebook's completion show each keyword, in place of `**keywords`."""
+    *named, _ = inspect.signature(init).parameters.values()
+    keywords = [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+        for field in fields(Options)
+    ]
+    vars(init)["__signature__"] = inspect.Signature([*named, *keywords])
+    return init
 
 
 def checked(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Options:

@@ -22,7 +22,7 @@ from .capture.tree import ModelTree, PathFilter
 from .data.records import LOCAL, Incident, Notice, Placement
 from .data.run_data import Record, RunData
 from .data.trace import Trace
-from .options import Keywords, Options, checked, whole_number
+from .options import Keywords, Options, checked, lists_keywords, whole_number
 from .run import Run
 
 if TYPE_CHECKING:
@@ -53,6 +53,7 @@ class Tracker:
         log_dir: Also append the run to this folder as it goes. A run already there is continued.
     """
 
+    @lists_keywords
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options = checked(model, tokenizer, keywords)
         self._session: Session | None = None

@@ -15,7 +15,7 @@ from .data.finding import Finding
 from .data.records import ModelInfo, Status
 from .data.run_data import RunData
 from .data.words import suggestion
-from .options import Keywords
+from .options import Keywords, lists_keywords
 from .run import Run
 from .tracker import Tracker
 from .views.dashboard import Dashboard
@@ -49,6 +49,7 @@ class ScaleWidget(Dashboard):
     #: The run that `run` is compared with.
     _other: Run | None = None
 
+    @lists_keywords
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options: dict[str, Any] = dict(keywords)
         traits = {name: options.pop(name) for name in _TRAITS if name in options}
