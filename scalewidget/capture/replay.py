@@ -122,14 +122,14 @@ class Holder:
 
     def watch(self, held: HeldPass, output: Any) -> None:
         """Call as the pass ends, to hear what gradient arrives at each output."""
-        own_loss = returned_loss(output) is not None  # which tells as much as its outputs would
+        own_loss = returned_loss(output) is not None  # which tells as much as the other outputs
         for position, tensor in enumerate(tensors_in(output)):
             anchor = _anchor(tensor)
             if (node := private.grad_fn_of(anchor)) is not None:
                 hook = _OutputHook(self, held, position, anchor.output_nr)
                 node.register_prehook(hook)
                 held.hook = held.hook or weakref.ref(hook)
-                if not own_loss:
+                if not own_loss or tensor.numel() == 1:
                     self._hold_output(held, position, tensor)
 
     def _hold_output(self, held: HeldPass, position: int, tensor: Tensor) -> None:

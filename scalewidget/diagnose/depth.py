@@ -17,9 +17,9 @@ from .wording import at_node, common_module, line, named, number, place
 VANISHING, EXPLODING = "vanishing_gradient", "exploding_gradient"
 #: The gradient of the first layers, over that of the last.
 VANISHES_BELOW, EXPLODES_ABOVE = 1e-4, 2e3
-#: Healthy deep models reach that ratio too (T5: 1,000), so growth that no one op makes must also
-#: average this much for each layer.
-GROWTH_PER_LAYER = 1.15
+#: Healthy deep models reach that ratio too (T5: 1,000), so the growth must also average this
+#: much for each layer, or be this much at one op.
+GROWTH_PER_LAYER, GROWTH_AT_ONE_OP = 1.15, 1e3
 MIN_LAYERS = 4
 #: The first layers are this share of them, and at least two.
 FIRST_SHARE = 0.1
@@ -54,6 +54,9 @@ def findings(flow: Flow) -> list[Finding]:
         for i in range(first + 1, last + 1)
     }
     cliff = max(gains, key=gains.__getitem__, default=None)
+    steep = max(gains.values(), default=0) >= GROWTH_AT_ONE_OP
+    if not (vanishes or steep or factor ** (1 / len(rows)) >= GROWTH_PER_LAYER):
+        return []
     if cliff is not None and gains[cliff] >= factor**CLIFF_SHARE:
         node = flow.nodes[cliff]
         message = (
@@ -61,8 +64,6 @@ def findings(flow: Flow) -> list[Finding]:
             "Check the scale of that op's weights and inputs."
         )
         return [at_node(kind, "warning", flow.trace, cliff, "bwd", message)]
-    if not vanishes and factor ** (1 / len(rows)) < GROWTH_PER_LAYER:
-        return []
     module = common_module(flow.nodes[i].module for i in rows[1:-1])
     message = (
         f"{change}, step by step across the {len(rows)} layers of {place(module)}. Use an "

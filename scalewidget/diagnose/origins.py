@@ -62,7 +62,7 @@ def origin(flow: Flow) -> Origin | None:
 def _side_branches(flow: Flow, reached: dict[int, Origin]) -> list[Origin]:
     """Origins among the ops that only a later micro-batch ran.
 
-    Their rows come after the loss, and no row lists them as read, but a gradient proves they were.
+    Their rows come after the loss, and no row lists them as read, though they were.
     """
     end = max(flow.trace.roots, default=len(flow.nodes))
     return [
@@ -70,7 +70,7 @@ def _side_branches(flow: Flow, reached: dict[int, Origin]) -> list[Origin]:
         for i, found in reached.items()
         if found.at > end
         and found.cause is Cause.FORWARD
-        and flow.bwd[i] is not None
+        and (flow.bwd[i] is not None or not flow.nodes[i].requires_grad)
         and not flow.consumers[i]
     ]
 
@@ -144,7 +144,8 @@ def _backward_origin(flow: Flow) -> Origin | None:
 
 def _differentiated_readers(flow: Flow, index: int) -> list[int]:
     """The ops that send it a gradient. Rows with none, as in a custom Function, are skipped."""
-    readers, stack, seen = [], [index], {index}
+    readers: list[int] = []
+    stack, seen = [index], {index}
     while stack:
         for reader in flow.consumers[stack.pop()]:
             if reader in seen or flow.nodes[reader].op in ("detach", "data"):

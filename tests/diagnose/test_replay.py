@@ -112,7 +112,7 @@ def test_an_op_that_only_the_poisoned_micro_batch_runs_is_named():
 
 def test_a_replayed_op_is_not_given_the_line_of_the_optimizer():
     def batch(step):
-        return torch.full((8, 16), 3e38 if step == 3 else 1)
+        return torch.full((8, 16), 3e38 if step == 3 else 1.0)
 
     model = around(torch.clone)
     model[0].weight.data.fill_(1)
