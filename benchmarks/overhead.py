@@ -10,6 +10,7 @@ import gc
 import multiprocessing
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
@@ -33,8 +34,8 @@ def peak_of_a_pass(captured: bool) -> int:
 
 def in_new_process(captured: bool) -> Callable[[], float]:
     def run() -> float:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(peak_of_a_pass, (captured,))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(peak_of_a_pass, captured).result()
 
     return run
 
@@ -53,7 +54,7 @@ def capture(report: Report) -> None:
 
 
 def training(report: Report, label: str, build: Callable[[], Workload], turn: int, limit: float):
-    """Runs until the third capture after step 1, `turn` steps at a time.
+    """Runs `turn` steps at a time, for at least 50 turns and three captures after step 1.
 
     The widget's thread works during both contenders' turns, so the part of its time that fell in
     the untracked turns is moved to the tracked side.
@@ -73,7 +74,7 @@ def training(report: Report, label: str, build: Callable[[], Workload], turn: in
     widget._publisher._charge, untracked_turn = count, False
     totals = {"plain": 0.0, "tracked": 0.0}
     ratios, steps = [], 0
-    while len(widget._data.traces) < 4:
+    while len(widget._data.traces) < 4 or len(ratios) < 50:
         took = {}
         for name in sorted(totals, reverse=len(ratios) % 2 == 1):
             untracked_turn = name == "plain"

@@ -60,7 +60,8 @@ def mlp(layers: int = 3, width: int = 128, batch_size: int = 64) -> Workload:
 
 class _Bank(nn.ModuleList):
     def forward(self) -> Tensor:
-        return torch.cat([p for layer in self for p in (layer.weight, layer.bias)]).sin().sum()
+        parameters = [p for layer in self for p in (layer.weight, layer.bias)]
+        return torch.cat(parameters).sin().sum()
 
 
 def many_parameters(modules: int = 150) -> Workload:

@@ -25,6 +25,7 @@ class Budget:
         self._step_cost = _Average()
         self._capture_cost = 0.0
         self._skips = 0
+        self._next_capture: float = 0
         self._last_capture: int | None = None
 
     @property
@@ -57,11 +58,9 @@ class Budget:
         self.spent += self._since - since
 
     def due(self, step: int) -> bool:
-        if self._last_capture is None:
-            return True
-        if self._every:
+        if self._every and self._last_capture is not None:
             return step % self._every == 0
-        return 0 < self._skips <= MAX_RETRIES or step - self._last_capture >= (self.interval or 1)
+        return step >= self._next_capture or 0 < self._skips <= MAX_RETRIES
 
     def note_skipped(self, skipped: bool) -> None:
         """For each captured step."""
@@ -83,6 +82,10 @@ class Budget:
             self._capture_cost, self._last_capture = cost, step
         else:
             self._step_cost.add(cost)
+        if self._last_capture is not None:
+            # A first step is slow, so it says little of the interval until a usual one has run.
+            known = self._step_cost.count > 0
+            self._next_capture = self._last_capture + (self.interval or 1) if known else math.inf
         return users
 
 
@@ -91,12 +94,12 @@ class _Average:
 
     def __init__(self) -> None:
         self.value = 0.0
-        self._count = 0
+        self.count = 0
 
     def add(self, sample: float) -> None:
-        self._count += 1
-        if self._count <= 2 or not self.value:
+        self.count += 1
+        if self.count <= 2 or not self.value:
             self.value = min(sample, self.value or sample)
         else:
             sample = min(sample, self.value * _MEMORY)
-            self.value += (sample - self.value) / min(self._count - 1, _MEMORY)
+            self.value += (sample - self.value) / min(self.count - 1, _MEMORY)

@@ -95,8 +95,9 @@ class Passes:
         self.inside = False
         if held is None or output is FAILED:
             return
-        self.holder.watch(held, output)
-        if held.module() is self._tree.root and (loss := returned_loss(output)) is not None:
+        loss = returned_loss(output)
+        self.holder.watch(held, output, own_loss=loss is not None)
+        if loss is not None and held.module() is self._tree.root:
             held.loss = self._meter.scalar(loss)
             if isinstance(output, (Tensor, tuple, list)) and not hasattr(output, "loss"):
                 node = loss.grad_fn

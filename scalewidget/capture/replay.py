@@ -24,7 +24,7 @@ from .ops import calling_line
 from .preserve import RandomState, accelerators
 from .side_pass import side_backward, side_pass
 from .tree import ModelTree
-from .values import map_tensors, returned_loss, tensors_in
+from .values import map_tensors, tensors_in
 
 #: Inputs and output gradients held for one step. Past it the step can't be replayed.
 MAX_HELD_BYTES = 512 * 2**20
@@ -120,9 +120,11 @@ class Holder:
             if not self.obstacle:
                 held.call, held.random = call, RandomState(devices)
 
-    def watch(self, held: HeldPass, output: Any) -> None:
-        """Call as the pass ends, to hear what gradient arrives at each output."""
-        own_loss = returned_loss(output) is not None  # which tells as much as the other outputs
+    def watch(self, held: HeldPass, output: Any, own_loss: bool) -> None:
+        """Call as the pass ends, to hear what gradient arrives at each output.
+
+        The model's `own_loss` tells as much as its other outputs, which are then not held.
+        """
         for position, tensor in enumerate(tensors_in(output)):
             anchor = _anchor(tensor)
             if (node := private.grad_fn_of(anchor)) is not None:

@@ -126,10 +126,10 @@ class Session(intercept.Watcher):
         passes = self._stepper.coming
         if self._backward_depth or self._muted:
             return None
-        if not self.follows_this_thread() and (passes.inside or not is_training()):
-            return None
         inner = private.uncompiled(module)
         path = None if passes.inside else self._tree.path_of(inner)
+        if not self.follows_this_thread() and (path is None or not is_training()):
+            return None
         held, recorder = None, passes.recorder
         armed = recorder is not None and recorder.armed
         if path is not None:

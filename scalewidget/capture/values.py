@@ -84,6 +84,8 @@ def map_tensors(
 
 def returned_loss(output: Any) -> Tensor | None:
     """The output's `loss`, a scalar output, or the scalar of `(output, loss)` or `(loss, …)`."""
+    if type(output) is Tensor and output.ndim:
+        return None
     if isinstance(output, Tensor) or lns.is_wrapper(output):
         candidates = [output]
     elif isinstance(output, Mapping):

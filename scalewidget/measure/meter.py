@@ -44,6 +44,7 @@ class Meter:
     def __init__(self, *, portable: bool = False) -> None:
         self._kernels = not portable
         self._transfers = Transfers()
+        self._spare: dict[str, calls.RepeatedNorms] = {}
 
     def stats(self, tensor: Tensor) -> Pending[Stats | Unmeasured]:
         if lns.known:
@@ -69,9 +70,9 @@ class Meter:
         """The L2 norm of each. `ABSENT` stands for None, and for what can't be measured."""
         if lns.known:
             tensors = list(map(lns.real, tensors))
-        values, others = self._kernel_norms(tensors)
-        if not others:
+        if self._kernels and (values := self._usual_norms(tensors)) is not None:
             return Pending(values)
+        values, others = self._kernel_norms(tensors)
         odd = []
         for index in others:
             tensor = tensors[index]
@@ -119,19 +120,29 @@ class Meter:
             span = span_of(tensor) if self._kernels else None
         return None if span is None else calls.stats(span)
 
+    def _usual_norms(self, tensors: Sequence[Tensor | None]) -> Norms | None:
+        with no_torch_function():
+            columns = whole_spans(tensors)
+        if columns is None:
+            return None
+        job = self._spare.pop("job", None)  # so that no other thread can use it meanwhile
+        if job is None or job.shape != columns[1:]:
+            job = calls.RepeatedNorms(*columns[1:])
+        values = job(columns[0])
+        self._spare["job"] = job
+        return values
+
     def _kernel_norms(self, tensors: Sequence[Tensor | None]) -> tuple[Norms, Sequence[int]]:
         """All the ordinary CPU tensors' norms in one call, and the indices of the others."""
         if self._kernels:
-            entries = list(calls.EMPTY_ENTRY) * len(tensors)
-            width, others = len(calls.EMPTY_ENTRY), []
+            entries: list[int] = []
+            others = []
             with no_torch_function():
-                if columns := whole_spans(tensors):
-                    entries[0::width], entries[1::width], entries[2::width] = columns
-                for index, tensor in enumerate(() if columns else tensors):
-                    if span := None if tensor is None else span_of(tensor):
-                        entries[index * width : index * width + len(span)] = span
-                    else:
+                for index, tensor in enumerate(tensors):
+                    span = None if tensor is None else span_of(tensor)
+                    if span is None:
                         others.append(index)
+                    entries += calls.EMPTY_ENTRY if span is None else (*span, 0)
             values = calls.norms(entries) if len(others) < len(tensors) else None
             if values is not None:
                 return values, others

@@ -48,16 +48,16 @@ def whole_spans(tensors: Sequence[Any]) -> tuple[list[int], list[int], list[int]
     """The addresses, numels and kinds of a model's usual weights or gradients, else None.
 
     This runs three times in every step, so it asks each question of all the tensors at once, and
-    takes only contiguous ones. Their sign may be wrong.
+    takes only contiguous tensors that start their storage. Their sign may be wrong.
     """
     try:
         if (
-            _PLAIN.issuperset(map(type, tensors))
+            tensors
+            and _PLAIN.issuperset(map(type, tensors))
             and all(map(_on_cpu, tensors))
             and all(map(Tensor.is_contiguous, tensors))
-            # A storage that was freed starts at 0.
-            and min(addresses := list(map(address_of, tensors)), default=0)
-            > 8 * max(map(Tensor.storage_offset, tensors), default=0)
+            and not any(map(Tensor.storage_offset, tensors))
+            and all(addresses := list(map(address_of, tensors)))  # 0 once a storage is freed
         ):
             kinds = [_KINDS[tensor.dtype][0] for tensor in tensors]
             return addresses, list(map(Tensor.numel, tensors)), kinds

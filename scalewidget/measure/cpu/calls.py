@@ -42,14 +42,42 @@ def stats(span: Span) -> Stats | None:
     return Stats(*counts, *moments, form.exponent_of(first), used.copy())
 
 
+class RepeatedNorms:
+    """A norms job for tensors of given sizes and kinds, set up once and run at every step."""
+
+    def __init__(self, numels: list[int], kinds: list[int]) -> None:
+        self.shape = numels, kinds
+        self._worker, self._numel = compiled("norms_worker"), sum(numels)
+        entries = [word for pair in zip(numels, kinds, strict=True) for word in (0, *pair, 0)]
+        self._blank, start = _norms_job(entries)
+        self._job = self._blank[:]
+        self._address = self._job.buffer_info()[0]
+        self._addresses = slice(jobs.ENTRIES, start, jobs.ENTRY)
+        self._results = np.frombuffer(self._job, np.float64, len(numels), 8 * start)
+
+    def __call__(self, addresses: list[int]) -> NDArray[np.float64] | None:
+        if self._worker is None:
+            return None
+        self._job[:] = self._blank
+        self._job[self._addresses] = array("q", addresses)
+        threads.run(self._worker, self._address, self._numel)
+        return self._results.copy()
+
+
+def _norms_job(entries: list[int]) -> tuple[array[int], int]:
+    """The job, and where its results start."""
+    count, numel = len(entries) // jobs.ENTRY, sum(entries[1 :: jobs.ENTRY])
+    job = array("q", (0, 0, count, *entries))
+    start = len(job)
+    job.frombytes(bytes(8 * (2 * count + numel // jobs.PIECE)))
+    return job, start
+
+
 def norms(entries: list[int]) -> NDArray[np.float64] | None:
     """`entries` has, for each tensor, its span and then the address of one to subtract, or 0."""
     worker = compiled("norms_worker")
     if worker is None:
         return None
-    count, numel = len(entries) // jobs.ENTRY, sum(entries[1 :: jobs.ENTRY])
-    job = array("q", (0, 0, count, *entries))
-    start = len(job)
-    job.frombytes(bytes(8 * (2 * count + numel // jobs.PIECE)))
-    threads.run(worker, job.buffer_info()[0], numel)
-    return np.frombuffer(job[start : start + count])
+    job, start = _norms_job(entries)
+    threads.run(worker, job.buffer_info()[0], sum(entries[1 :: jobs.ENTRY]))
+    return np.frombuffer(job[start : start + len(entries) // jobs.ENTRY])
