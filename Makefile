@@ -48,10 +48,11 @@ zoo: $(ENV) $(TIMM)
 build: $(ENV)
 	$(BIN)/python -m build
 
+# Every benchmark runs; the target fails if any missed its figure.
 bench: programs $(ENV) $(PEERS) bundle
-	@set -e; for name in $(basename $(notdir $(BENCHMARKS))); do \
-		echo "== $$name"; $(BIN)/python -m benchmarks.$$name; \
-	done
+	@missed=0; for name in $(basename $(notdir $(BENCHMARKS))); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || missed=1; \
+	done; exit $$missed
 
 bundle: $(MODULES)
 	npm run --silent build

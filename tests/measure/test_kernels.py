@@ -63,7 +63,7 @@ def test_only_big_tensors_use_threads_and_no_more_than_torch(set_threads, monkey
 
     def parallel(worker, job, count, flags):
         teams.append(count)
-        threads._plain_call(worker)(job)
+        threads._plain_call(worker, keep_gil=False)(job)
 
     monkeypatch.setattr(threads, "_openmp_parallel", lambda: parallel)
     for count, numel in [(3, 1000), (1, 10**6), (3, 10**6)]:
