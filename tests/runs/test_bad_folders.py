@@ -1,6 +1,7 @@
 import json
 import os
 import struct
+import threading
 import zlib
 
 import numpy as np
@@ -90,6 +91,18 @@ def test_zeros_left_by_a_crash_are_a_torn_end(holding):
     run = holding(*stream_bytes([1, 2]), bytes(9000))
     assert run.steps == [1, 2]
     assert "incomplete" in run._data.notices["torn"]
+
+
+def test_a_stream_that_is_read_ahead_keeps_its_order_and_its_errors(holding, monkeypatch):
+    monkeypatch.setattr(stream, "WINDOW", 512)
+    steps = list(range(1, 101))
+    parts = stream_bytes(steps)
+    assert series(holding(*parts), "loss") == {step: loss_at(step) for step in steps}
+    assert holding(*parts[:-1], parts[-1][:-5]).steps == steps[:-1]
+    parts[70] = parts[70][:-20] + bytes(20)
+    with pytest.raises(ValueError, match=rf"damaged.*byte {sum(map(len, parts[:70])):,}"):
+        holding(*parts)
+    assert not [t for t in threading.enumerate() if t.name.startswith("scalewidget-read")]
 
 
 def test_no_flipped_bit_gives_a_wrong_value(holding):

@@ -10,7 +10,10 @@ from __future__ import annotations
 import re
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -36,6 +39,7 @@ HEADER: bytes = SCHEMA.serialize().to_pybytes()
 WINDOW = 1 << 20
 MAX_BATCH = 1 << 28
 
+_AHEAD = 16  # windows
 _MARKER = b"\xff\xff\xff\xff"
 _MAX_METADATA = 4096
 #: The marker, and a length of metadata under 4096 that is a multiple of 8.
@@ -136,7 +140,22 @@ def _coded(strings: pa.Array) -> tuple[list[str], NDArray[np.int32]]:
 
 
 def windows(path: Path, start: int, size: int) -> Iterator[Window]:
-    """The whole batches from `start` to `size`. What is left after the last is a torn end."""
+    """The whole batches from `start` to `size`. What is left after the last is a torn end.
+
+    Arrow parses without the GIL, so a long stretch is read ahead on another thread.
+    """
+    found = _windows(path, start, size)
+    if size - start <= _AHEAD * WINDOW:
+        yield from found
+        return
+    with closing(found), ThreadPoolExecutor(1, "scalewidget-read") as pool:
+        coming = deque(pool.submit(next, found, None) for _ in range(_AHEAD))
+        while (window := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, found, None))
+            yield window
+
+
+def _windows(path: Path, start: int, size: int) -> Generator[Window]:
     with path.open("rb") as file:
         start = start or _header_size(path, file.read(8 + _MAX_METADATA))
         while 0 < start < size:
@@ -220,8 +239,11 @@ def _measure(data: bytes, at: int) -> tuple[int, int]:
 def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[tuple[int, int]]:
     view = memoryview(data)
     ends: list[tuple[int, int]] = []
+    head, size, rows = b"", 0, 0
     while len(ends) != most:
-        size, rows = _measure(data, at)
+        if not size or not data.startswith(head, at):  # most batches are shaped as the last was
+            size, rows = _measure(data, at)
+            head = data[at : at + 8 + int.from_bytes(data[at + 4 : at + 8], "little")]
         end = at + size
         if not size or end > len(data):
             break
