@@ -7,6 +7,7 @@ import pickle
 import random
 import warnings
 import weakref
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ import torch
 from torch import nn
 from torch.optim import optimizer as optimizers
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from scalewidget import ScaleWidget, Tracker
@@ -161,6 +163,28 @@ def test_the_users_own_modes_see_the_same_calls_and_exit_in_order():
     tracker = Tracker(model)
     assert (run(model), calls) == want
     assert ("(loss):sum#0", "bwd") in rows_of(tracker.run).index
+
+
+def test_a_dispatch_mode_sees_nothing_of_a_step_between_captures():
+    class Ops(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    logs = []
+    for tracked in (False, True):
+        model, seen = mlp(), []
+        tracker = Tracker(model, every=1000) if tracked else None
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        x = batch()[0]
+        for mode in (nullcontext(), Ops()):
+            with mode:
+                optimizer.zero_grad()
+                model(x).sum().backward()
+                optimizer.step()
+        logs.append(seen)
+    assert tracker.run.steps == [1, 2]
+    assert logs[0] == logs[1] != []
 
 
 def test_a_default_device_can_change_while_a_loss_is_awaited():
