@@ -1,4 +1,4 @@
-"""What tracking costs: a full capture, and training with the widget at its default settings.
+"""What tracking costs: the import, a full capture, and training with a default widget.
 
 Each contender trains its own copy of the model, and they take turns. Pass names to run only some:
 `python -m benchmarks.overhead capture mlp`.
@@ -8,17 +8,39 @@ from __future__ import annotations
 
 import gc
 import multiprocessing
+import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import psutil
 
 from scalewidget import ScaleWidget, Tracker
+from scalewidget.capture import intercept
 
 from . import workloads
 from .harness import Report, Samples, interleave, timed
 from .workloads import Workload
+
+
+def import_seconds(statement: str) -> float:
+    """In a new interpreter that has imported torch."""
+    code = (
+        f"import time, torch; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
+    )
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def imports(report: Report) -> None:
+    limits = {
+        "import scalewidget": 0.2,
+        "from scalewidget import Tracker": None,
+        "from scalewidget import ScaleWidget": None,
+    }
+    times = interleave({s: partial(import_seconds, s) for s in limits}, rounds=5)
+    for statement, limit in limits.items():
+        report.add(f"After torch: {statement}", times[statement], "s", at_most=limit)
 
 
 def captured_pass(workload: Workload) -> None:
@@ -53,6 +75,15 @@ def capture(report: Report) -> None:
     report.add("  its peak memory", peaks["True"] / peaks["False"], at_most=1.1)
 
 
+def untracked_turn(widget: ScaleWidget, twin: Workload, steps: int) -> float:
+    """Seconds per step with torch unwrapped, or the twin would bear some of the tracker's cost."""
+    session = widget._tracker._session
+    intercept.unwatch(session)
+    seconds = timed(twin.step, calls=steps)()
+    intercept.watch(session)
+    return seconds
+
+
 def training(report: Report, label: str, build: Callable[[], Workload], turn: int, limit: float):
     """Runs `turn` steps at a time, for at least 50 turns and three captures after step 1.
 
@@ -68,17 +99,20 @@ def training(report: Report, label: str, build: Callable[[], Workload], turn: in
 
     def count(seconds: float) -> None:
         nonlocal background
-        background += seconds if untracked_turn else 0
+        background += seconds if name == "plain" else 0
         charge(seconds)
 
-    widget._publisher._charge, untracked_turn = count, False
+    widget._publisher._charge, name = count, "tracked"
+    turns = {
+        "plain": lambda: untracked_turn(widget, plain, turn),
+        "tracked": timed(tracked.step, calls=turn),
+    }
     totals = {"plain": 0.0, "tracked": 0.0}
     ratios, steps = [], 0
     while len(widget._data.traces) < 4 or len(ratios) < 50:
         took = {}
         for name in sorted(totals, reverse=len(ratios) % 2 == 1):
-            untracked_turn = name == "plain"
-            took[name] = timed((plain if untracked_turn else tracked).step, calls=turn)() * turn
+            took[name] = turns[name]() * turn
             totals[name] += took[name]
         ratios.append(took["tracked"] / took["plain"])
         steps += turn
@@ -110,7 +144,7 @@ def long_run(report: Report, steps: int = 100_000) -> None:
     widget, blocks, peak = ScaleWidget(workload.model), [], 0
     for _ in range(100):
         tracked = timed(workload.step, calls=steps // 100)()
-        blocks.append(tracked / timed(untracked.step, calls=50)())
+        blocks.append(tracked / untracked_turn(widget, untracked, 50))
         peak = max(peak, process.memory_info().rss)
     report.add(
         f"Memory added by {steps:,} steps", Samples([(peak - before) / 1e6]), "MB", at_most=200
@@ -126,7 +160,7 @@ def long_run(report: Report, steps: int = 100_000) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (capture, mlp, distilgpt2, long_run)}
+    parts = {part.__name__: part for part in (imports, capture, mlp, distilgpt2, long_run)}
     result = Report()
     for name in sys.argv[1:] or parts:
         parts[name](result)

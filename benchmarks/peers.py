@@ -71,19 +71,19 @@ class Race:
         return {tool: result for tool, result in results.items() if tool in self._processes}
 
 
-def distilgpt2(report: Report, rounds: int = 3) -> None:
+def distilgpt2(report: Report, rounds: int = 7) -> None:
     race = Race("distilgpt2, batch 4 × 128", "distilgpt2")
     race.compare(report, rounds, steps=1, at_most=1)
     race.finish()
 
 
-def resnet(report: Report, rounds: int = 3) -> None:
+def resnet(report: Report, rounds: int = 5) -> None:
     race = Race("ResNet-50, batch 4 × 224²", "resnet")
     race.compare(report, rounds, steps=1)
     race.finish()
 
 
-def mlp(report: Report, rounds: int = 5, steps: int = 4) -> None:
+def mlp(report: Report, rounds: int = 11, steps: int = 4) -> None:
     race = Race("MLP of 6 ops", "mlp", 3)
     times, peaks = race.compare(report, rounds, steps)
     later, later_peaks = race.times(9 * rounds, steps), race.ask_all("peak_megabytes")
