@@ -61,11 +61,6 @@ class RunData:
         #: Called with the records of each `add`, on the adding thread. They must be quick.
         self.listeners: list[Callable[[tuple[Record, ...]], None]] = []
 
-    @property
-    def rank_traces(self) -> dict[int, dict[int, Trace]]:
-        """Each rank's own trace, by step and then rank. Empty for one process."""
-        return {step: dict(t.by_rank) for step, t in self.traces.items() if t.by_rank}
-
     def add(self, *records: Record) -> None:
         with self.lock:
             for record in records:

@@ -90,4 +90,4 @@ def test_ranks_that_run_different_ops_on_uneven_batches(tmp_path):
     assert rows.loc["m:neg#0", "rms"] == pytest.approx(rms)
     assert series(run, "activation_rms", "m") == {1: pytest.approx(rms)}
     assert series(run, "weight_norm") == {1: 5}
-    assert [len(trace.nodes) for trace in run._data.rank_traces[1].values()] == [2, 3]
+    assert [len(trace.nodes) for trace in run._trace(1).by_rank.values()] == [2, 3]
