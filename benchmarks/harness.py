@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True)
 class Samples:
@@ -62,12 +64,19 @@ def timed(
     def run() -> float:
         if before is not None:
             before()
-        start = time.perf_counter()
+        start = _clock()
         for _ in range(calls):
             work()
-        return (time.perf_counter() - start) / calls
+        return (_clock() - start) / calls
 
     return run
+
+
+def _clock() -> float:
+    """The time, once any GPU has finished what it was given."""
+    if torch.accelerator.is_available():
+        torch.accelerator.synchronize()
+    return time.perf_counter()
 
 
 class Report:

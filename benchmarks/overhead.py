@@ -84,7 +84,9 @@ def untracked_turn(widget: ScaleWidget, twin: Workload, steps: int) -> float:
     return seconds
 
 
-def training(report: Report, label: str, build: Callable[[], Workload], turn: int, limit: float):
+def training(
+    report: Report, label: str, build: Callable[[], Workload], turn: int, limit: float | None
+) -> None:
     """Runs `turn` steps at a time, for at least 50 turns and three captures after step 1.
 
     The widget's thread works during both contenders' turns, so the part of its time that fell in

@@ -87,6 +87,8 @@ def serve(tool: str, workload: str, *sizes: int) -> None:
     os.dup2(2, 1)  # whatever a tool prints must not be taken for a reply
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
+    if workload == "mlp":  # its turns are shorter than the wait for an idle process's threads
+        torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         trainee = _Trainee(tool, getattr(workloads, workload)(*sizes), folder)
         for line in sys.stdin:
