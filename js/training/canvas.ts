@@ -50,5 +50,6 @@ export function labelBelow(context: CanvasRenderingContext2D, box: Box, ticks: T
 export function fitted(context: CanvasRenderingContext2D, text: string, width: number): string {
   const full = context.measureText(text).width;
   if (full <= width) return text;
-  return `…${text.slice(-Math.max(Math.floor((text.length * width) / full) - 2, 1))}`;
+  const end = text.slice(-Math.max(Math.floor((text.length * width) / full) - 2, 1));
+  return `…${end.replace(/^[^.]{0,2}\.(?=\D)/, "")}`; // no stump of the name before
 }
