@@ -112,12 +112,11 @@ class Holder:
             self.give_up(f"it has over {MAX_HELD_PASSES:,} model calls")
             return
         self.passes.append(held)
-        for device in {"cpu", *(device.type for device in devices)} if devices else ("cpu",):
+        for device in {"cpu", *(device.type for device in devices)}:
             if torch.is_autocast_enabled(device):
                 held.autocast.append((device, torch.get_autocast_dtype(device)))
         if not self.obstacle:
-            args = map_tensors(args, self._copy, self._check)
-            call = args, map_tensors(kwargs, self._copy, self._check) if kwargs else {}
+            call = map_tensors((args, kwargs), self._copy, self._check)
             if not self.obstacle:
                 held.call, held.random = call, RandomState(devices)
 
@@ -141,8 +140,8 @@ class Holder:
         size = _size(tensor)
         if tensor.layout is torch.strided and self._output_bytes + size <= MAX_OUTPUT_BYTES:
             self._output_bytes += size
-            values = private.unseen(Tensor.detach, tensor)
-            held.outputs[position] = values, private.version_of(tensor)
+            with private.unobserved():
+                held.outputs[position] = tensor.detach(), private.version_of(tensor)
 
     def arrived(self, held: HeldPass, position: int, gradient: Tensor) -> None:
         self.reached = True
@@ -178,11 +177,10 @@ class Holder:
             return self._check(tensor)
         if not self._fits(tensor):
             return None
-        # A copy, as the loop may refill the same tensor for each micro-batch.
-        if not tensor.requires_grad:
-            return private.unseen(Tensor.clone, tensor)
-        with private.unobserved():
-            return tensor.detach().clone().requires_grad_()
+        with private.unobserved():  # the loop may refill the same tensor for each micro-batch
+            if tensor.requires_grad:
+                return tensor.detach().clone().requires_grad_()
+            return tensor.clone()
 
     def _check(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):

@@ -72,10 +72,11 @@ class Step:
     @property
     def ready(self) -> bool:
         """Results become ready in the order asked for, and weights are measured last."""
-        for scaled in (*self.gradients, *self.backward_losses):
-            if not scaled.ready:
-                return False
-        return self.weights is None or self.weights.ready
+        return (
+            (self.weights is None or self.weights.ready)
+            and all(g.ready for g in self.gradients)
+            and all(loss.ready for loss in self.backward_losses)
+        )
 
     @property
     def skipped(self) -> bool:
@@ -94,12 +95,7 @@ class Step:
 
     @property
     def finite_loss(self) -> bool:
-        total = 0.0
-        for returned in self.returned_losses:
-            total += returned.value
-        for started in self.backward_losses:
-            total += started.number
-        return math.isfinite(total)
+        return math.isfinite((self.loss or 0) + (self.backward_loss or 0))
 
     @property
     def finite(self) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence, Set
-from operator import is_
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,10 +17,6 @@ Groups = list[tuple[list[int], dict]]
 
 def groups_of(optimizer: Optimizer, parameters: Sequence[Tensor], untracked: Set[int]) -> Groups:
     """Each parameter group that holds any of the model's, with the indices of the tracked ones."""
-    if len(optimizer.param_groups) == 1:  # usually of `model.parameters()`, in their order
-        held = optimizer.param_groups[0]["params"]
-        if 0 < len(held) == len(parameters) and all(map(is_, held, parameters)):
-            return [(list(range(len(held))), optimizer.param_groups[0])]
     index = {id(parameter): i for i, parameter in enumerate(parameters)}
     groups = []
     for group in optimizer.param_groups:

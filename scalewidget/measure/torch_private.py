@@ -41,17 +41,6 @@ class unobserved:
         self._function.__exit__(*error)
 
 
-def unseen(method: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    """One op on a plain tensor, under `no_torch_function`, hidden from dispatch modes too.
-
-    There is seldom such a mode, and hiding from one costs more than a small op does.
-    """
-    if not torch._C._len_torch_dispatch_stack():
-        return method(tensor)
-    with unobserved():
-        return method(tensor)
-
-
 @contextmanager
 def _literal() -> Iterator[None]:
     # torch.autocast(enabled=False) covers one device type and can warn. Inside a torch.func
