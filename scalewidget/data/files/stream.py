@@ -239,13 +239,15 @@ def _measure(data: bytes, at: int) -> tuple[int, int]:
 def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[tuple[int, int]]:
     view = memoryview(data)
     ends: list[tuple[int, int]] = []
-    head, size, rows = b"", 0, 0
+    head = None
     while len(ends) != most:
-        if not size or not data.startswith(head, at):  # most batches are shaped as the last was
+        if head is None or not data.startswith(head, at):  # most are shaped as the last one was
             size, rows = _measure(data, at)
+            if not size:
+                break
             head = data[at : at + 8 + int.from_bytes(data[at + 4 : at + 8], "little")]
         end = at + size
-        if not size or end > len(data):
+        if end > len(data):
             break
         if zlib.crc32(view[at : end - 8]) != struct.unpack_from("<Q", data, end - 8)[0]:
             break
