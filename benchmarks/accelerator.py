@@ -14,7 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 from scalewidget.measure import Meter
 
 from .harness import Report, interleave, timed
-from .overhead import captured_pass, training
+from .overhead import capture_time, captured_pass, training
 from .workloads import Workload
 
 
@@ -32,12 +32,10 @@ def statistics(report: Report, device: torch.device) -> None:
 
 
 def capture(report: Report, workload: Workload) -> None:
-    passes = {"plain": workload.forward_backward, "captured": partial(captured_pass, workload)}
-    times = interleave({name: timed(work) for name, work in passes.items()})
-    report.add("Forward and backward", times["plain"] * 1e3, "ms")
-    report.add("  with a full capture", times["captured"] / times["plain"])
+    capture_time(report, "GPT-2", workload, limit=None)
     if not torch.accelerator.is_available():
         return
+    passes = {"plain": workload.forward_backward, "captured": partial(captured_pass, workload)}
 
     def peak(name: str) -> float:
         torch.accelerator.reset_peak_memory_stats()

@@ -62,15 +62,18 @@ def in_new_process(captured: bool) -> Callable[[], float]:
     return run
 
 
-def capture(report: Report) -> None:
-    workload = workloads.distilgpt2()
+def capture_time(report: Report, label: str, workload: Workload, limit: float | None) -> None:
     contenders = {
         "plain": timed(workload.forward_backward),
         "captured": timed(lambda: captured_pass(workload)),
     }
     times = interleave(contenders, rounds=15)
-    report.add("distilgpt2 forward and backward", times["plain"], "s")
-    report.add("  with a full capture", times["captured"] / times["plain"], at_most=1.15)
+    report.add(f"{label} forward and backward", times["plain"], "s")
+    report.add("  with a full capture", times["captured"] / times["plain"], at_most=limit)
+
+
+def capture(report: Report) -> None:
+    capture_time(report, "distilgpt2", workloads.distilgpt2(), limit=1.15)
     peaks = interleave({str(c): in_new_process(c) for c in (False, True)}, rounds=3, warmup=0)
     report.add("  its peak memory", peaks["True"] / peaks["False"], at_most=1.1)
 

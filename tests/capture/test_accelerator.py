@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from scalewidget import Tracker
 from scalewidget.measure import Meter
 
+from ..marks import needs_cuda
 from .truth import (
     Fn,
     assert_identical,
@@ -22,8 +23,6 @@ from .truth import (
     series,
     state_of,
 )
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])

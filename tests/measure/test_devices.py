@@ -11,9 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 from scalewidget.measure import Meter, WeightCopies, norms, torch_private
 
+from ..marks import needs_cuda
 from .truth import as_float64, assert_stats, close_to, true_norm
-
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 #: These read a tensor on the host, or send a host value that the host then waits for.
 HOST_CALLS = {"cpu", "numpy", "tolist", "item", "__bool__", "__float__", "__int__", "tensor"}
