@@ -5,7 +5,7 @@ import type { View } from "../state/protocol";
 import type { Store } from "../state/store";
 import { Icon } from "../ui/Icon";
 import { Select } from "../ui/Select";
-import { StepSlider } from "./StepSlider";
+import { HelpButton } from "./Help";
 
 const TABS: [View, string][] = [
   ["scales", "Scales"],
@@ -19,9 +19,9 @@ export function Controls({ store, panel }: { store: Store; panel: string }) {
   return (
     <div class="sw-toolbar sw-controls">
       <Tabs store={store} panel={panel} />
+      <HelpButton store={store} />
       {(store.trace.value || view === "training") && <Search store={store} />}
       {store.trace.value && <Pickers store={store} />}
-      <StepSlider store={store} />
     </div>
   );
 }
@@ -34,6 +34,7 @@ function Pickers({ store }: { store: Store }) {
       {view !== "training" && (
         <Select
           label="Metric"
+          caption="Metric"
           value={store.metric.value}
           options={METRIC_LABELS}
           onChange={(metric) => {
@@ -44,6 +45,7 @@ function Pickers({ store }: { store: Store }) {
       {(view === "scales" || store.selected.value !== null) && (
         <Select
           label="Number format"
+          caption="Number format"
           value={store.shownFormat.value}
           options={FORMAT_LABELS}
           onChange={(format) => {

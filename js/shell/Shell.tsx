@@ -11,6 +11,8 @@ import { TrainingView } from "../training/TrainingView";
 import { uniqueId } from "../ui/uniqueId";
 import { Controls } from "./Controls";
 import { Header, Notices } from "./Header";
+import { FirstUse, HelpPanel } from "./Help";
+import { StepBar } from "./StepBar";
 import "./shell.css";
 
 const VIEWS = { scales: ScalesView, graph: GraphView, training: TrainingView };
@@ -23,13 +25,16 @@ export function Shell({ store }: { store: Store }) {
       <Header store={store} />
       <Strip store={store} />
       <Notices store={store} />
+      <FirstUse store={store} />
       <Controls store={store} panel={panel} />
+      {view !== "training" && <StepBar store={store} />}
       <Banner store={store} />
       <div class="sw-body">
         <div class="sw-stage" id={panel} role="tabpanel" aria-label={view}>
           <Guarded key={view} store={store} Part={VIEWS[view]} />
         </div>
         {store.selected.value !== null && <Guarded store={store} Part={Inspector} />}
+        {store.help.value && <Guarded store={store} Part={HelpPanel} />}
       </div>
     </>
   );

@@ -51,11 +51,12 @@ function keepFocus(root: HTMLElement): void {
   for (const type of ["click", "keydown"]) root.addEventListener(type, watch, { capture: true });
 }
 
-/** Escape closes the inspector, except where it clears the search. */
+/** Escape closes the help, else the inspector, except where it clears the search. */
 function closeOnEscape(root: HTMLElement, store: Store): void {
   root.addEventListener("keydown", ({ key, target, defaultPrevented }) => {
     if (key !== "Escape" || defaultPrevented || (target as Element).closest(".sw-search")) return;
-    store.selected.value = null;
+    if (store.help.peek()) store.help.value = false;
+    else store.selected.value = null;
   });
 }
 

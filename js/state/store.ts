@@ -26,6 +26,10 @@ export class Store {
   readonly pinned = signal<Trace | null>(null);
   /** Changes whenever the host's theme does, so that canvases can read their colours again. */
   readonly theme = signal<"light" | "dark">("light");
+  /** Whether "How to read this" is open. */
+  readonly help = signal(false);
+
+  readonly latestStep = computed(() => this.run.value.status?.step ?? null);
 
   /** In a comparison, the captures of the two runs that go together. */
   readonly pairs = computed(() => {
@@ -78,6 +82,16 @@ export class Store {
       const selected = this.selected.peek();
       if (selected !== null) this.reveal(selected);
     });
+  }
+
+  /** Whether every op was measured in a step, even if that capture is not among `captures`. */
+  wasCaptured(step: number | null): boolean {
+    const { layers, traces } = this.run.value;
+    const rows = layers.get("activation_rms")?.rows ?? [];
+    return (
+      traces.some((trace) => trace.step === step) ||
+      rows.some(({ first, last }) => first === step && last === step)
+    );
   }
 
   toggle(path: string): void {

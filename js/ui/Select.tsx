@@ -1,13 +1,17 @@
 interface SelectProps<T extends string> {
+  /** Its accessible name. */
   label: string;
+  /** Words shown in front of the menu. Every menu whose choices don't name it needs them. */
+  caption?: string;
   value: T;
   /** The text of each choice, by value. */
   options: Readonly<Record<T, string>>;
   onChange: (value: T) => void;
 }
 
-export function Select<T extends string>({ label, value, options, onChange }: SelectProps<T>) {
-  return (
+export function Select<T extends string>(props: SelectProps<T>) {
+  const { label, caption, value, options, onChange } = props;
+  const menu = (
     <select
       class="sw-select"
       title={label}
@@ -21,5 +25,12 @@ export function Select<T extends string>({ label, value, options, onChange }: Se
         </option>
       ))}
     </select>
+  );
+  if (!caption) return menu;
+  return (
+    <span class="sw-field">
+      <span aria-hidden="true">{caption}</span>
+      {menu}
+    </span>
   );
 }

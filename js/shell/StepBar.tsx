@@ -1,11 +1,11 @@
-/** Moves through the captured steps. At its right end it follows the latest. */
+/** Says which capture Scales and Graph show, and moves through them. Its right end is the latest. */
+import { captureName } from "../state/shownStep";
 import type { Store } from "../state/store";
-import { stepName, type Trace } from "../state/trace";
+import { stepName } from "../state/trace";
 import { Icon, IconButton } from "../ui/Icon";
+import { ShownStep } from "../ui/ShownStep";
 
-const brief = (trace: Trace): string => stepName(trace).replace("step ", "");
-
-export function StepSlider({ store }: { store: Store }) {
+export function StepBar({ store }: { store: Store }) {
   const traces = store.captures.value;
   const trace = store.trace.value;
   const pinned = store.pinned.value;
@@ -20,7 +20,7 @@ export function StepSlider({ store }: { store: Store }) {
   };
   return (
     <div class="sw-steps">
-      <span class="sw-muted">capture</span>
+      <ShownStep store={store} />
       {last > 0 && (
         <>
           <IconButton
@@ -33,6 +33,7 @@ export function StepSlider({ store }: { store: Store }) {
             type="range"
             aria-label="Captured step"
             aria-valuetext={stepName(trace)}
+            title={`Capture ${at + 1} of ${traces.length}`}
             min={0}
             max={last}
             value={at}
@@ -46,20 +47,17 @@ export function StepSlider({ store }: { store: Store }) {
           />
         </>
       )}
-      <output title={`${stepName(trace)}: capture ${at + 1} of ${traces.length}`}>
-        {brief(trace)}
-      </output>
       {!store.pair.value && (
         <button
           type="button"
           class="sw-button"
           aria-label="Pin"
           aria-pressed={pinned !== null}
-          title={pinned ? "Remove the ghost" : "Keep this step as a ghost to compare against"}
+          title={pinned ? "Remove the outline" : "Keep this step as an outline behind other steps"}
           onClick={pin}
         >
           <Icon name="pin" />
-          {pinned && brief(pinned)}
+          {pinned ? `Pinned: ${captureName(pinned)}` : "Pin to compare"}
         </button>
       )}
     </div>
