@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -74,11 +75,15 @@ class Table:
         self.version = self.rewritten = self.version + 1
         self.last_step = max(self.last_step, int(rows.last.max()))
 
-    def read(self, since: int = 0) -> Points:
-        """The rows that reach step `since` or later."""
-        blocks = [b for b in (self._old, *self._recent) if b.rows and b.last[-1] >= since]
-        tails = [b.take(slice(int(np.searchsorted(b.last, since)), None)) for b in blocks]
-        return points.join([points.empty(len(self.columns)), *tails])
+    def read(self, since: int = 0, until: float = np.inf) -> Points:
+        """The rows that cover any step from `since` to `until`."""
+        start = bisect_left(self._recent, since, key=lambda block: block.last[-1])
+        end = bisect_right(self._recent, until, key=lambda block: block.first[0])
+        parts = [
+            block.take(slice(bisect_left(block.last, since), bisect_right(block.first, until)))
+            for block in (self._old, *self._recent[start:end])
+        ]
+        return points.join([points.empty(len(self.columns)), *(p for p in parts if p.rows)])
 
     def _placed(self, names: Sequence[str], rows: Points) -> Points:
         """The rows with each name in its column."""

@@ -1,7 +1,7 @@
 """Records to findings. Private.
 
-Each rule is a file of pure functions, with its thresholds at the top. `Diagnosis` feeds the rules
-what is new and remembers what they found; `causes` makes one finding of those that share a cause.
+A rule is a function in `rules/` and a line in `registry.py`; `rule.py` says what it is given.
+`Diagnosis` runs the rules on what is new, and `causes.py` ranks what they find.
 """
 
 from .diagnosis import Diagnosis

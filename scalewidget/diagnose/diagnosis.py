@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import threading
+from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 from ..data.finding import Finding
 from ..data.records import Incident, OptimizerInfo
 from ..data.run_data import RunData
 from ..data.trace import Trace
-from . import bad_steps, causes, optimizer
+from .causes import ranked
 from .flow import Flow
+from .registry import RULES
 from .reviews import Reviews
+from .rule import Evidence, RunRule
 from .series import Reader
-from .trends import Trends
-from .untrained import Untrained
 
 
 class Diagnosis:
@@ -25,11 +27,11 @@ class Diagnosis:
         self._lock = threading.RLock()
         self._history = Reader(data)
         self._reviews = Reviews()
-        self._trends = Trends(self._history)
-        self._updates: dict[int, Finding | None] = {}
-        self._settled: set[int] = set()
-        self._skips: Finding | None = None
-        self._untrained = Untrained(self._history)
+        #: By rule, since each has its own place in the history.
+        self._readers: dict[str, Reader] = defaultdict(lambda: Reader(data))
+        self._memories: dict[type, Any] = {}
+        self._flows: dict[int, Flow] = {}
+        self._found: dict[str, list[Finding]] = {}
         self._seen: object = None
         self._findings: list[Finding] = []
 
@@ -42,43 +44,26 @@ class Diagnosis:
                 optimizers, last_step = data.optimizers, data.last_step or 0
             state = versions, traces, incidents, optimizers
             if state != self._seen:
-                scaled = ("loss_scale", "model") in versions
-                self._reviews.update(traces, scaled)
-                self._trends.look_for_spikes(self._history.gradient_metric())
-                self._trends.look_at_updates(traces, self._reviews.from_zero)
-                if scaled:
-                    self._trends.look_for_skips()
-                errors = self._errors(traces, incidents, optimizers, last_step)
-                if not errors and not scaled and self._trends.bad_loss:
-                    errors = [self._trends.bad_loss]
-                warnings = [
-                    *self._reviews.warnings(),
-                    *self._trends.warnings(),
-                    *self._untrained.warnings(traces, optimizers, last_step),
-                    *(("non_finite", finding) for finding in self._skipping()),
-                ]
-                self._findings, self._seen = causes.ranked(errors, warnings), state
+                self._findings = ranked(self._run_rules(traces, incidents, optimizers, last_step))
+                self._seen = state
             return self._findings
 
-    def _errors(
+    def _run_rules(
         self,
         traces: Mapping[int, Trace],
         incidents: Mapping[int, Incident],
         optimizers: OptimizerInfo | None,
         last_step: int,
-    ) -> list[Finding]:
-        for step, incident in incidents.items():
-            if incident.outcome == "update" and step not in self._settled:
-                earlier = [trace for at, trace in traces.items() if at <= step]
-                flow = Flow(earlier[-1]) if earlier else None
-                self._updates[step] = optimizer.finding(step, self._history, optimizers, flow)
-                if last_step > step:  # until then, the optimizer may still be being described
-                    self._settled.add(step)
-        errors = causes.errors(self._reviews.faults(), incidents, self._updates)
-        return causes.on_rank(errors, self._data.placement)
-
-    def _skipping(self) -> list[Finding]:
-        since = self._trends.skipping_since
-        if since is not None and (self._skips is None or self._skips.id is None):
-            self._skips = bad_steps.skipping(since, self._reviews.skipped_fault(since))
-        return [self._skips] if self._skips else []
+    ) -> dict[str, list[Finding]]:
+        self._reviews.update(traces, self._history.has("loss_scale"))
+        flows = {step: self._reviews.current[step].flow for step in traces}
+        new = [flow for step, flow in flows.items() if flow is not self._flows.get(step)]
+        shared = flows, new, incidents, optimizers, self._data.placement, last_step, self._reviews
+        for rule in RULES:
+            if isinstance(rule, RunRule):
+                history = self._readers[rule.name]
+                found = rule.find(Evidence(history, *shared, self._memories))
+                self._found[rule.name] = rule.kept(self._found.get(rule.name, []), found)
+                history.mark_read()
+        self._flows = flows
+        return self._found | self._reviews.found()

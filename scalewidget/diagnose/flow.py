@@ -41,6 +41,10 @@ class Flow:
         return {node.id: i for i, node in enumerate(self.nodes) if node.kind == "parameter"}
 
     @cached_property
+    def has_gradients(self) -> bool:
+        return any(self.bwd)
+
+    @cached_property
     def layers(self) -> dict[int, list[int]]:
         """For each weight matrix in order of use, the results of the ops that apply it."""
         weights: dict[int, int] = {}  # a weight, or a view or cast of it, to the weight

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.history import Scope
-from ..data.points import NO_STEP, Points, empty
+from ..data.points import Points, empty
 from ..data.run_data import RunData
 
 Series = tuple[NDArray[np.int64], NDArray[np.float64]]
@@ -17,10 +17,6 @@ class Layers:
 
     def __init__(self, columns: dict[str, int], points: Points) -> None:
         self._columns, self._points = columns, points
-
-    def steps(self) -> list[int]:
-        steps = self._points.steps.max(axis=1, initial=NO_STEP)
-        return [step for step in np.unique(steps).tolist() if step != NO_STEP]
 
     def at(self, step: int) -> dict[str, float]:
         points = self._points
@@ -40,28 +36,61 @@ class Layers:
 
 
 class Reader:
+    """One rule's view of the history."""
+
     def __init__(self, data: RunData) -> None:
         self._data = data
+        #: By metric, the first and last steps of the overlap for the next `unread`.
+        self._read_to: dict[str, tuple[int, int]] = {}
+        self._reading: dict[str, tuple[int, int]] = {}
+        self._present: set[str] = set()
 
-    def model(self, metric: str, since: int = 0) -> Series:
-        columns, points = self._read(metric, "model", since)
+    def model(self, metric: str, since: int = 0, until: float = np.inf) -> Series:
+        """The steps and values of a metric of the whole model."""
+        columns, points = self._read(metric, "model", since, until)
         steps, values = points.series(0) if columns else (np.zeros(0, np.int64), np.zeros(0))
-        return steps[steps >= since], values[steps >= since]
+        kept = (steps >= since) & (steps <= until)
+        return steps[kept], values[kept]
+
+    def unread(self, metric: str, overlap: int = 0) -> Series:
+        """As `model`, from `overlap` points before the last that this rule's previous call read.
+
+        That last point comes again, since the newest step's value may still be amended.
+        """
+        steps, values = self.model(metric, self._read_to.get(metric, (0, 0))[0])
+        if len(steps):
+            self._reading[metric] = int(steps[-overlap - 1 :][0]), int(steps[-1])
+        return steps, values
+
+    def last_read(self, metric: str) -> int:
+        """The last step that `unread` gave in this rule's previous call, or 0."""
+        return self._read_to.get(metric, (0, 0))[1]
+
+    def mark_read(self) -> None:
+        """Called once the rule has returned, so that an interrupted call skips no step."""
+        self._read_to |= self._reading
 
     def value(self, metric: str, step: int) -> float | None:
-        steps, values = self.model(metric, step)
-        return float(values[0]) if len(steps) and steps[0] == step else None
+        _, values = self.model(metric, step, step)
+        return float(values[0]) if len(values) else None
 
-    def layers(self, metric: str, since: int = 0) -> Layers:
-        return Layers(*self._read(metric, "layers", since))
+    def layers(self, metric: str, since: int = 0, until: float = np.inf) -> Layers:
+        return Layers(*self._read(metric, "layers", since, until))
+
+    def has(self, metric: str) -> bool:
+        if metric not in self._present and len(self.model(metric)[0]):
+            self._present.add(metric)
+        return metric in self._present
 
     def gradient_metric(self) -> str:
-        """Clipping hides a spike, so what backward left is preferred."""
-        with self._data.lock:
-            unclipped = ("grad_norm_unclipped", "model") in self._data.history.tables
-        return "grad_norm_unclipped" if unclipped else "grad_norm"
+        """Clipping hides a spike, so the norm before clipping is preferred."""
+        return "grad_norm_unclipped" if self.has("grad_norm_unclipped") else "grad_norm"
 
-    def _read(self, metric: str, scope: Scope, since: int) -> tuple[dict[str, int], Points]:
+    def _read(
+        self, metric: str, scope: Scope, since: int, until: float
+    ) -> tuple[dict[str, int], Points]:
         with self._data.lock:
             table = self._data.history.tables.get((metric, scope))
-            return ({}, empty()) if table is None else (dict(table.columns), table.read(since))
+            if table is None:
+                return {}, empty()
+            return dict(table.columns), table.read(since, until)

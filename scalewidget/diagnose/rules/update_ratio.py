@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
-from ..data.finding import Finding
-from ..data.formats import FORMATS
-from .flow import Flow
-from .series import Series
-from .wording import home, number, percent, some
+from ...data.finding import Finding
+from ...data.formats import FORMATS
+from ..flow import Flow
+from ..rule import Evidence, from_then_on
+from ..series import Series
+from ..wording import home, number, percent, some
 
 KIND = "update_ratio"
 #: ‖Δw‖/‖w‖ of a weight matrix in one step; after the first steps, less is too much.
@@ -24,16 +26,59 @@ SPARSE_SHARE = 0.5
 FULL_RATE = 0.5
 
 
-def started_at_zero(flow: Flow) -> set[str]:
-    return {
-        name
-        for name, i in flow.parameters.items()
-        if (stats := flow.fwd[i]) is not None and stats.rms < STARTS_AT_ZERO
-    }
+@dataclass
+class _Known:
+    #: Whether each parameter was all but zero in the first trace that had it.
+    from_zero: dict[str, bool] = field(default_factory=dict)
+    #: The first step that `large`, and that `small`, has yet to judge.
+    next_large: int = 0
+    next_small: int = 0
+    found_small: bool = False
 
 
-def too_large(
-    step: int, ratios: Mapping[str, float], flow: Flow, from_zero: set[str]
+def large(run: Evidence) -> Iterator[Finding | None]:
+    known = run.memory(_Known)
+    for flow in run.new_flows:
+        for name, i in flow.parameters.items():
+            stats = flow.fwd[i]
+            known.from_zero.setdefault(name, stats is not None and stats.rms < STARTS_AT_ZERO)
+    for step, flow, ratios in _measured(run, known.next_large):
+        yield _too_large(step, ratios, flow, known.from_zero)
+        known.next_large = step + 1
+
+
+def small(run: Evidence) -> Iterator[Finding]:
+    known, history = run.memory(_Known), run.history
+    for step, flow, ratios in () if known.found_small else _measured(run, known.next_small):
+        if _too_small(step, ratios, flow, {}):
+            rates = history.model("lr")
+            if len(rates[0]) and rates[0][-1] <= step:
+                return  # only the next step's rate can tell whether this is a warm-up
+            own_rates = history.layers("lr", step, step).at(step)
+            received = history.layers("grad_norm", step, step).at(step)
+            stepped = {name: ratio for name, ratio in ratios.items() if received.get(name)}
+            finding = _too_small(step, stepped, flow, own_rates)
+            if finding and _at_full_rate(step, rates):
+                yield finding
+                known.found_small = True
+                return
+        known.next_small = step + 1
+
+
+def explains(update: Finding, other: Finding) -> bool:
+    """A step is traced before its update, so a layer that is dead in it was dead already."""
+    return from_then_on(update, other) and (other.kind, other.step) != ("dead", update.step)
+
+
+def _measured(run: Evidence, since: int) -> Iterator[tuple[int, Flow, dict[str, float]]]:
+    """Update ratios are measured on captured steps, whose traces tell the shapes and dtypes."""
+    for step, flow in run.flows.items():
+        if step >= since and (ratios := run.history.layers(KIND, step, step).at(step)):
+            yield step, flow, ratios
+
+
+def _too_large(
+    step: int, ratios: Mapping[str, float], flow: Flow, from_zero: Mapping[str, bool]
 ) -> Finding | None:
     limit = TOO_LARGE if step <= FIRST_STEPS else TOO_LARGE_LATER
     names = [
@@ -41,7 +86,7 @@ def too_large(
         for name, i in flow.parameters.items()
         if limit < ratios.get(name, 0) < math.inf
         and sum(size > 1 for size in flow.nodes[i].shape) > 1
-        and name not in from_zero
+        and not from_zero[name]
     ]
     if not names:
         return None
@@ -54,7 +99,7 @@ def too_large(
     return _finding(step, names, message)
 
 
-def at_full_rate(step: int, rates: Series) -> bool:
+def _at_full_rate(step: int, rates: Series) -> bool:
     steps, values = rates
     now = values[steps <= step][-1:]
     if not len(now):
@@ -63,7 +108,7 @@ def at_full_rate(step: int, rates: Series) -> bool:
     return bool(now[0] >= FULL_RATE * values.max() > 0 and not (after > now[0]).any())
 
 
-def too_small(
+def _too_small(
     step: int, ratios: Mapping[str, float], flow: Flow, rates: Mapping[str, float]
 ) -> Finding | None:
     """`rates` has the parameters' own learning rates, if they differ. `flow` is of this step."""

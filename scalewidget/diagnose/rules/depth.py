@@ -10,9 +10,9 @@ import math
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from ..data.finding import Finding
-from .flow import Flow
-from .wording import at_node, common_module, line, named, number, place
+from ...data.finding import Finding
+from ..flow import Flow
+from ..wording import at_node, common_module, line, named, number, place
 
 VANISHING, EXPLODING = "vanishing_gradient", "exploding_gradient"
 #: The gradient of the first layers, over that of the last.
@@ -29,7 +29,15 @@ CLIFF_SHARE = 0.5
 STEP_SHARE = 0.1
 
 
-def findings(flow: Flow) -> list[Finding]:
+def vanishing(flow: Flow) -> list[Finding]:
+    return _findings(flow, vanishes=True)
+
+
+def exploding(flow: Flow) -> list[Finding]:
+    return _findings(flow, vanishes=False)
+
+
+def _findings(flow: Flow, vanishes: bool) -> list[Finding]:
     layers = [
         (calls[0], norm)
         for calls in flow.layers.values()
@@ -39,9 +47,8 @@ def findings(flow: Flow) -> list[Finding]:
         return []
     rows, norms = zip(*layers, strict=True)
     ratio = max(norms[: max(2, int(FIRST_SHARE * len(norms)))]) / norms[-1]
-    if VANISHES_BELOW <= ratio <= EXPLODES_ABOVE:
+    if not (ratio < VANISHES_BELOW if vanishes else ratio > EXPLODES_ABOVE):
         return []
-    vanishes = ratio < 1
     kind, verb = (VANISHING, "shrinks") if vanishes else (EXPLODING, "grows")
     factor = 1 / ratio if vanishes else ratio
     change = f"The gradient {verb} {number(factor)}× from the last layer to the first"

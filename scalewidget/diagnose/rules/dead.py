@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..data.finding import Finding
-from ..data.stats import Stats
-from ..data.trace import LOSS_MODULE
-from .flow import Flow, is_zero, op_name
-from .wording import at_node, named, span
+from ...data.finding import Finding
+from ...data.stats import Stats
+from ...data.trace import LOSS_MODULE
+from ..flow import Flow, is_zero, op_name
+from ..wording import at_node, named, span
 
 KIND = "dead"
 #: Smaller tensors can be all zero by chance.

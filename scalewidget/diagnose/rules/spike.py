@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..data.finding import Finding
-from ..data.layout import ancestors
-from .series import Layers, Series
-from .wording import number, percent
+from ...data.finding import Finding
+from ...data.layout import ancestors
+from ..rule import Evidence
+from ..series import Layers, Series
+from ..wording import number, percent
 
 KIND = "spike"
 #: A value is compared with this many points before it, and with no fewer than the second.
@@ -39,7 +41,27 @@ class Jump(NamedTuple):
         return self.value / self.usual
 
 
-def jumps(series: Series, since: int, in_gradient: bool) -> list[Jump]:
+@dataclass
+class _Known:
+    spikes: dict[Jump, Finding] = field(default_factory=dict)
+
+
+def findings(run: Evidence) -> Iterable[Finding]:
+    history, spikes = run.history, run.memory(_Known).spikes
+    gradients = history.gradient_metric()
+    for metric in (gradients, "loss"):
+        series = history.unread(metric, overlap=WINDOW)
+        for jump in _jumps(series, history.last_read(metric), metric != "loss"):
+            if jump.in_gradient:  # it names a layer, so it replaces the same step's jump in loss
+                for other in [j for j in spikes if j.step == jump.step and not j.in_gradient]:
+                    del spikes[other]
+            if _is_news(jump, list(spikes)):
+                layers = history.layers(gradients, jump.step - WINDOW, jump.step)
+                spikes[jump] = _finding(jump, layers)
+    return spikes.values()
+
+
+def _jumps(series: Series, since: int, in_gradient: bool) -> list[Jump]:
     """The jumps from step `since` on. The series must begin a window earlier."""
     steps, values = series
     kept = np.isfinite(values) & (steps > 0)
@@ -48,7 +70,8 @@ def jumps(series: Series, since: int, in_gradient: bool) -> list[Jump]:
     if start >= len(values):
         return []
     over_median = GRADIENT_JUMP if in_gradient else LOSS_JUMP
-    # Both conditions together imply this one, which is cheap to check for all the steps.
+    # A value that passes both thresholds is at least this many times the largest in its window.
+    # That is cheap to check for all steps at once, and leaves few medians to work out.
     over_largest = OVER_NOISE * over_median / (over_median + OVER_NOISE - 1)
     padded = np.concatenate([np.zeros(WINDOW), np.abs(values[:-1])])
     largest = sliding_window_view(padded[start:], WINDOW).max(axis=1)
@@ -63,13 +86,13 @@ def jumps(series: Series, since: int, in_gradient: bool) -> list[Jump]:
     return found
 
 
-def is_news(jump: Jump, known: Sequence[Jump]) -> bool:
+def _is_news(jump: Jump, known: Sequence[Jump]) -> bool:
     if any(abs(jump.step - other.step) <= SAME_SPIKE for other in known):
         return False
     return len(known) < MAX_SPIKES or jump.factor > 2 * max(other.factor for other in known)
 
 
-def finding(jump: Jump, gradients: Layers) -> Finding:
+def _finding(jump: Jump, gradients: Layers) -> Finding:
     """`gradients` must begin a window before the jump."""
     module, share = _concentration(jump.step, gradients) if jump.in_gradient else ("", 0.0)
     where = f", {percent(share)} of it in {module}" if module else ""

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import math
 
-from ..data.finding import Finding
-from ..data.formats import FORMATS
-from ..data.layout import ancestors
-from ..data.records import OptimizerInfo
-from .flow import Flow
-from .series import Reader
-from .wording import home, number, some
+from ...data.finding import Finding
+from ...data.formats import FORMATS
+from ...data.layout import ancestors
+from ..rule import Evidence
+from ..wording import home, number, some
 
 KIND = "optimizer"
 
 
-def finding(
-    step: int, history: Reader, optimizers: OptimizerInfo | None, flow: Flow | None
-) -> Finding | None:
-    """`flow` is of the latest trace up to this step, for the weights' dtypes."""
-    weights = history.layers("weight_norm", step - 1)
+def finding(run: Evidence, step: int) -> Finding | None:
+    """For an update that left some weight not finite. `bad_steps.py` finds those steps."""
+    history, optimizers = run.history, run.optimizers
+    # The latest trace up to this step tells the weights' dtypes.
+    flow = next((flow for at, flow in reversed(list(run.flows.items())) if at <= step), None)
+    weights = history.layers("weight_norm", step - 1, step)
     before, after = weights.at(step - 1), weights.at(step)
     modules = {path for name in after for path in ancestors(name)}
     known = (

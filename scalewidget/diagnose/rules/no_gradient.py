@@ -1,14 +1,20 @@
-"""`no_gradient`: trainable parameters that get no gradient, or that no optimizer holds."""
+"""`no_gradient`: trainable parameters that get no gradient, or that no optimizer holds.
+
+These findings are withdrawn once the parameters do train.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
-from ..data.finding import Finding
-from ..data.records import OptimizerInfo
-from .flow import Flow, is_zero
-from .series import Layers
-from .wording import home, line, named, some
+from ...data.finding import Finding
+from ...data.records import OptimizerInfo
+from ..flow import Flow, is_zero
+from ..rule import Evidence
+from ..series import Layers
+from ..wording import home, line, named, some
 
 KIND = "no_gradient"
 #: A gradient in any of this many recent steps clears a parameter: experts and layers take turns.
@@ -17,7 +23,55 @@ RECENT_STEPS = 100
 ZERO_STEPS = 10
 
 
-def suspects(flow: Flow) -> list[str]:
+@dataclass
+class _Known:
+    seen: object = None
+    found: dict[str, Finding] = field(default_factory=dict)
+
+
+def absent(run: Evidence) -> Iterator[Finding | None]:
+    yield _standing(run).get("absent")
+
+
+def zero(run: Evidence) -> Iterator[Finding | None]:
+    yield _standing(run).get("zero")
+
+
+def unheld(run: Evidence) -> Iterator[Finding | None]:
+    yield _standing(run).get("unheld")
+
+
+def _standing(run: Evidence) -> dict[str, Finding]:
+    """The findings of all three rules, which share one look at the history."""
+    known, history = run.memory(_Known), run.history
+    flows = [flow for flow in run.flows.values() if flow.has_gradients]
+    # After the first RECENT_STEPS steps, the history is read again only once in that many.
+    steps = run.last_step
+    state = flows[-1:], run.optimizers, min(steps, RECENT_STEPS), steps // RECENT_STEPS
+    if state == known.seen:
+        return known.found
+    found, since = {}, run.last_step - RECENT_STEPS
+    if flows and (names := _suspects(flows[-1])):
+        found = _missing(flows[-1], names, history.layers(history.gradient_metric(), since))
+        for topic, finding in found.items():
+            found[topic] = replace(finding, step=_first_step(set(names), flows))
+    optimizers = run.optimizers
+    if optimizers and optimizers.unheld:
+        found |= _unheld(optimizers, history.layers("weight_norm", since))
+    for topic, old in known.found.items():  # a finding that still holds keeps its step
+        if (new := found.get(topic)) and (new.id, new.module) == (old.id, old.module):
+            found[topic] = replace(new, step=old.step)
+    known.seen, known.found = state, found
+    return found
+
+
+def _first_step(names: set[str], flows: list[Flow]) -> int:
+    """The first of the unbroken row of latest traces in which all of these got no gradient."""
+    *_, first = takewhile(lambda flow: names.issubset(_suspects(flow)), reversed(flows))
+    return first.trace.step
+
+
+def _suspects(flow: Flow) -> list[str]:
     """The trainable parameters that got nothing in this trace's backward pass."""
     return [
         name
@@ -29,16 +83,17 @@ def suspects(flow: Flow) -> list[str]:
     ]
 
 
-def missing(flow: Flow, names: Sequence[str], recent: Layers) -> tuple[Finding | None, ...]:
-    """Those with no gradient, and those with a zero one. `recent` has the gradient norms."""
-    absent, zero = [], []
+def _missing(flow: Flow, names: Sequence[str], recent: Layers) -> dict[str, Finding]:
+    """`recent` has the gradient norms."""
+    without, zeroed = [], []
     for name in names:
         norms = recent.of(name)
         if not len(norms) and flow.bwd[flow.parameters[name]] is None:
-            absent.append(name)
+            without.append(name)
         elif len(norms) >= ZERO_STEPS and not norms.any():
-            zero.append(name)
-    return _absent(flow, absent) if absent else None, _zero(flow, zero) if zero else None
+            zeroed.append(name)
+    found = {"absent": _absent(flow, without)} if without else {}
+    return found | ({"zero": _zero(flow, zeroed)} if zeroed else {})
 
 
 def _absent(flow: Flow, names: list[str]) -> Finding:
@@ -88,16 +143,16 @@ def _zero(flow: Flow, names: list[str]) -> Finding:
     return _finding(flow.trace.step, names[0], home(names), message)
 
 
-def unheld(optimizers: OptimizerInfo, recent: Layers) -> Finding | None:
+def _unheld(optimizers: OptimizerInfo, recent: Layers) -> dict[str, Finding]:
     """`recent` has the weight norms: a weight that changes is updated in some other way."""
     names = [name for name in optimizers.unheld if len(set(recent.of(name)[-8:])) <= 1]
     if not names:
-        return None
+        return {}
     message = (
         f"No optimizer holds {some(names)}, so training never changes {_them(names)}. "
         f"Build the optimizer after the model is complete, or freeze {_them(names)}."
     )
-    return _finding(optimizers.step, names[0], home(names), message)
+    return {"unheld": _finding(optimizers.step, names[0], home(names), message)}
 
 
 def _them(names: Sequence[str]) -> str:

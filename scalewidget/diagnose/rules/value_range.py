@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
-from ..data.finding import Finding
-from ..data.formats import FORMATS
-from .flow import Flow, is_zero, op_name
-from .masks import masks
-from .wording import at_node, line, named, number, percent
+from ...data.finding import Finding
+from ...data.formats import FORMATS
+from ..flow import Flow, is_zero, op_name
+from ..masks import masks
+from ..wording import at_node, line, named, number, percent
 
 KIND = "range"
 #: Close to overflow is above this share of the dtype's largest value.
@@ -23,8 +24,12 @@ _ABSORBING = frozenset({"tanh", "sigmoid", "erf", "clamp", "clip", "hardtanh", "
 _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "pow", "neg"})
 
 
-def findings(flow: Flow) -> list[Finding]:
-    return [f for f in (_large_values(flow), _large_gradients(flow) or _flushed(flow)) if f]
+def forward(flow: Flow) -> Iterator[Finding | None]:
+    yield _large_values(flow)
+
+
+def backward(flow: Flow) -> Iterator[Finding | None]:
+    yield _large_gradients(flow) or _flushed(flow)
 
 
 def _near_overflow(flow: Flow, column: tuple) -> list[int]:
