@@ -16,12 +16,12 @@ from transformers import AutoModelForCausalLM
 
 from scalewidget import Run, Tracker
 from scalewidget.capture.steps import trace_records
-from scalewidget.data.files import folder, log
-from scalewidget.data.files.rows import Encoder, batches
-from scalewidget.data.files.stream import HEADER
 from scalewidget.data.layout import Layout
 from scalewidget.data.records import NORM_METRICS, Placement, Scalar, Shard, Status, Vector
 from scalewidget.data.trace import Trace
+from scalewidget.storage import folder, log
+from scalewidget.storage.rows import Encoder, batches
+from scalewidget.storage.stream import HEADER
 
 from .harness import Report, Samples, interleave, timed
 

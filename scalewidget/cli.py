@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import __version__
-from .data.files.folder import as_path
 from .data.finding import Finding, when
 from .data.progress import progress
+from .storage.folder import as_path
 
 if TYPE_CHECKING:
     from .run import Run

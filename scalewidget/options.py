@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from .capture import distributed
 from .capture.tree import matches
-from .data.files import folder
 from .data.trace import LOSS_MODULE
 from .data.words import suggestion
+from .storage import folder
 
 _Init = TypeVar("_Init", bound=Callable[..., None])
 

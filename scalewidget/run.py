@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .data.files.folder import as_path
 from .data.finding import Finding
+from .data.metrics import METRICS
 from .data.points import NO_STEP
-from .data.records import BUILT_IN_METRICS
 from .data.run_data import RunData
 from .data.trace import Trace
 from .data.words import suggestion
 from .diagnose import Diagnosis
+from .storage.folder import as_path
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from .data.files.stored import StoredRun
+    from .storage.stored import StoredRun
 
 
 class Run:
@@ -53,7 +53,7 @@ class Run:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Run:
         """Opens a run folder as it is now, with its ranks merged. Old steps are read on demand."""
-        from .data.files.stored import StoredRun
+        from .storage.stored import StoredRun
 
         stored = StoredRun(as_path(path))
         return cls._of(stored.data, stored=stored)
@@ -102,7 +102,7 @@ class Run:
         chosen = steps if steps is None or isinstance(steps, range) else list(steps)  # type: ignore[arg-type]
         with self._data.lock:
             tables = self._data.history.tables
-            known_metrics = {*BUILT_IN_METRICS, *(metric for metric, _ in tables)}
+            known_metrics = {*METRICS, *(metric for metric, _ in tables)}
             known_names = {"", *(name for table in tables.values() for name in table.columns)}
             wanted = (
                 _known("name", names, known_names if len(known_names) > 1 else None),
@@ -126,7 +126,7 @@ class Run:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes all that the run holds to a folder. A run already there is replaced."""
-        from .data.files.save import save_data, save_stored
+        from .storage.save import save_data, save_stored
 
         target = as_path(path)
         self._settle()

@@ -28,7 +28,7 @@ from .run import Run
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
 
-    from .data.files.log import Log
+    from .storage.log import Log
 
 _logger = logging.getLogger("scalewidget")
 #: The one tracker of each model, by the model's id. It lasts as long as the model does.
@@ -141,8 +141,8 @@ class Tracker:
         return f"<Tracker of {self._data.info.name}: {self._data.status.state}>"
 
     def _start_log(self, path: Path, place: Placement, probed: list[Record]) -> None:
-        from .data.files.log import Log
-        from .data.files.resume import earlier_data
+        from .storage.log import Log
+        from .storage.resume import earlier_data
 
         log = Log(path, place, lambda text: self._warn(f"{LOCAL}log", text))
         try:

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from torch import Tensor, nn
 
-from .data.files.folder import as_path
 from .data.finding import Finding
 from .data.records import ModelInfo, Status
 from .data.run_data import RunData
 from .data.words import suggestion
 from .options import Keywords, lists_keywords
 from .run import Run
+from .storage.folder import as_path
 from .tracker import Tracker
 from .views.dashboard import Dashboard
 from .views.feed import Feed
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     import bqplot
     from typing_extensions import Self, Unpack
 
-    from .data.files.follow import Follower
+    from .storage.follow import Follower
     from .views.norm_chart import NormChart
 
     RunLike: TypeAlias = "Run | Tracker | ScaleWidget | str | os.PathLike[str]"
@@ -80,8 +80,8 @@ class ScaleWidget(Dashboard):
     @classmethod
     def load(cls, path: str | os.PathLike[str], follow: bool = False, **traits: Any) -> Self:
         """Shows a run folder. With `follow`, it keeps up with a job that is still writing there."""
-        from .data.files.follow import Follower
-        from .data.files.stored import StoredRun
+        from .storage.follow import Follower
+        from .storage.stored import StoredRun
 
         _check_traits("load", traits, "follow")
         stored = StoredRun(as_path(path), following=follow)

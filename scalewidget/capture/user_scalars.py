@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..data.records import BUILT_IN_METRICS, Scalar
+from ..data.metrics import METRICS
+from ..data.records import Scalar
 from ..measure import Meter, Pending, lns
 
 #: Repeats are averaged within this many of the latest (step, name) pairs; older ones are replaced.
@@ -71,7 +72,7 @@ class UserScalars:
 def _check_name(name: object) -> None:
     if not isinstance(name, str) or not name:
         raise TypeError(f"record() takes non-empty strings as names, not {name!r:.60}.")
-    if name != "loss" and name in BUILT_IN_METRICS:
+    if name != "loss" and name in METRICS:
         raise ValueError(
             f"{name!r} is measured by the tracker itself. Record yours under another name, "
             f"such as 'my_{name}'."

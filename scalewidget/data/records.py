@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -12,23 +13,19 @@ from numpy.typing import NDArray
 
 from .layout import Layout
 
-#: Per-parameter L2 norms, which add up to modules and to the whole model.
 NORM_METRICS = ("weight_norm", "grad_norm", "grad_norm_unclipped")
-BUILT_IN_METRICS = (
-    *NORM_METRICS,
-    "update_ratio",
-    "activation_rms",
-    "lr",
-    "loss",
-    "loss_scale",
-    "skipped",
-    "system/batch_size",
-    "system/step_time",
-    "system/memory",
-)
-
-#: Marks a name with no value in a `Vector`. No real value is negative, and NaN is a real value.
 ABSENT = -1.0
+
+
+class Mark(enum.IntEnum):
+    """Whether a name has a value. If it has none, the number in its place means nothing."""
+
+    HELD = 0
+    #: There is no such value, as with the gradient of a frozen weight.
+    ABSENT = 1
+    #: There is one, but it can't be measured. The modules around the name then have no total,
+    #: since a total without it would pass for the whole.
+    UNKNOWN = 2
 
 
 class Scalar(NamedTuple):
@@ -48,6 +45,10 @@ class Vector(NamedTuple):
     values: NDArray[np.float64]
     #: For a ratio of norms, the denominators: `values` then holds the numerators.
     over: NDArray[np.float64] | None = None
+    #: A `Mark` for each name. None if every name has a value.
+    marks: NDArray[np.uint8] | None = None
+    #: For a root mean square, the number of elements behind each value.
+    counts: NDArray[np.float64] | None = None
 
 
 class Histogram(NamedTuple):

@@ -72,6 +72,8 @@ class Trace:
     keep: bool = False
     #: What this trace leaves out, in sentences for the user.
     notices: tuple[str, ...] = ()
+    #: What instruments measured of a row besides its `Stats`: by the node's id, then by name.
+    extras: Mapping[str, Mapping[str, tuple[float, ...]]] = field(default_factory=dict)
     #: For a trace that merges several ranks, each rank's own.
     by_rank: Mapping[int, Trace] = field(default_factory=dict)
 

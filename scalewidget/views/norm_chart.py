@@ -18,14 +18,13 @@ from numpy.typing import NDArray
 
 from ..data import points
 from ..data.layout import ancestors
-from ..data.records import BUILT_IN_METRICS, NORM_METRICS
+from ..data.metrics import METRICS, metric_named
 from ..data.run_data import RunData
 
 #: bqplot resends and redraws whole arrays, so both the lines and their points are limited.
 MAX_LINES = 12
 MAX_POINTS = 900
 
-_LOG_METRICS = (*NORM_METRICS, "update_ratio", "activation_rms", "loss_scale")
 #: Label: marker, colour, and height as a share of the figure's.
 _FLAGS = {
     "NaN": ("cross", "#d32f2f", 0.98),
@@ -47,7 +46,7 @@ class NormChart:
         self._drawn: object = None
 
         x = bqplot.LinearScale()
-        y = bqplot.LogScale() if metric in _LOG_METRICS else bqplot.LinearScale()
+        y = bqplot.LogScale() if metric_named(metric).axis == "log" else bqplot.LinearScale()
         edge = {"x": x, "y": bqplot.LinearScale(min=0, max=1, allow_padding=False)}
         self._lines = bqplot.Lines(scales={"x": x, "y": y}, stroke_width=1.5, display_legend=True)
         self._dots = bqplot.Scatter(scales={"x": x, "y": y}, default_size=24)
@@ -133,9 +132,9 @@ def norm_chart(
 ) -> NormChart:
     """A chart of `names`, or with None, of whatever `selection` gives at each refresh."""
     with data.lock:
-        metrics = {*BUILT_IN_METRICS, *(metric for metric, _ in data.history.tables)}
+        metrics = {*METRICS, *(metric for metric, _ in data.history.tables)}
         if metric not in metrics:
-            advice = f"Use one of {', '.join(BUILT_IN_METRICS)}, or one that was already recorded."
+            advice = f"Use one of {', '.join(METRICS)}, or one that was already recorded."
             raise ValueError(f"Unknown metric {metric!r}. {_suggest(metric, metrics) or advice}")
         fixed = None if names is None else _checked(data, names)
     return NormChart(data, metric, lambda: fixed or [_followed(data, metric, selection())])

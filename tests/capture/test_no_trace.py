@@ -249,6 +249,7 @@ def test_torch_is_restored_and_memory_is_freed():
     assert tracker.run.captured_steps[:3] == [0, 1, 2]
 
 
+@pytest.mark.stops_tracking
 @pytest.mark.parametrize("method", ["stats", "norms", "scalar", "resolve"])
 @pytest.mark.parametrize("action", ["always", "error"])
 def test_a_bug_of_ours_stops_tracking_and_not_training(monkeypatch, caplog, method, action):

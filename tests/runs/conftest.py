@@ -1,6 +1,6 @@
 import pytest
 
-from scalewidget.data.files import follow, log
+from scalewidget.storage import follow, log
 
 from ..capture.conftest import _seeded_and_tidy  # noqa: F401
 

@@ -8,11 +8,11 @@ import pandas as pd
 import torch
 from torch import nn
 
-from scalewidget.data.files.log import Log
-from scalewidget.data.files.rows import Encoder, batches
-from scalewidget.data.files.stream import HEADER
 from scalewidget.data.layout import Layout
 from scalewidget.data.records import Placement, Scalar, Vector
+from scalewidget.storage.log import Log
+from scalewidget.storage.rows import Encoder, batches
+from scalewidget.storage.stream import HEADER
 
 LAYOUT = Layout(("a.weight", "a.bias", "b.weight"))
 

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pytest
 
 from scalewidget import Run, Tracker
-from scalewidget.data.files import folder, stream, traces
-from scalewidget.data.files.stream import Row, batch_bytes
+from scalewidget.storage import folder, stream, traces
+from scalewidget.storage.stream import Row, batch_bytes
 
 from .samples import loss_at, net, series, stream_bytes, write_steps
 

@@ -58,14 +58,14 @@ def test_a_sharded_run_of_version_1_opens():
 
 
 def test_every_field_has_a_stored_form():
-    """If this fails, store the new field or record in `data/files`, and then list it here."""
+    """If this fails, store the new field or record in `storage`, and then list it here."""
     kinds = (*Record.__args__, trace.Node, stats.Stats, graph.GraphNode, graph.Edge, graph.Saved)
     counts = {
         kind.__name__: len(getattr(kind, "_fields", None) or dataclasses.fields(kind))
         for kind in (*kinds, records.Shard, trace.Source, graph.Graph)
     }
     assert counts == {
-        **{"Scalar": 3, "Vector": 5, "Trace": 13, "Histogram": 4, "Notice": 2, "Incident": 4},
+        **{"Scalar": 3, "Vector": 7, "Trace": 14, "Histogram": 4, "Notice": 2, "Incident": 4},
         **{"OptimizerInfo": 4, "ModelInfo": 5, "Status": 3, "Placement": 3, "Shard": 2},
         **{"Node": 13, "Source": 3, "Stats": 12, "Graph": 2, "GraphNode": 4, "Edge": 3, "Saved": 3},
     }

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from scalewidget import Run, ScaleWidget, Tracker
 from scalewidget.data import points
-from scalewidget.data.files import folder, stored, stream
-from scalewidget.data.files.stored import StoredRun
 from scalewidget.data.records import Scalar
+from scalewidget.storage import folder, stored, stream
+from scalewidget.storage.stored import StoredRun
 
 from .samples import (
     eventually,

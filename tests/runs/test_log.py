@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from scalewidget import Run, Tracker
-from scalewidget.data.files import folder, log
+from scalewidget.storage import folder, log
 
 from .samples import eventually, net, series, train
 
@@ -73,7 +73,7 @@ def test_two_trackers_cannot_share_a_folder(tmp_path):
 def test_two_jobs_cannot_share_a_folder_until_one_dies(tmp_path):
     code = """
 import pathlib, sys
-from scalewidget.data.files import folder
+from scalewidget.storage import folder
 folder.create(path := pathlib.Path(sys.argv[1]))
 print(folder.Claim(path, 0), flush=True)
 input()"""
@@ -90,7 +90,7 @@ def test_a_script_that_just_ends_loses_nothing(tmp_path):
     code = """
 import sys
 from scalewidget import Tracker
-from scalewidget.data.files import log
+from scalewidget.storage import log
 from tests.runs.samples import net, train
 log.FLUSH_SECONDS = 1000
 Tracker(model := net(), log_dir=sys.argv[1])
@@ -146,7 +146,7 @@ def test_a_full_disk_warns_once_and_loses_nothing_if_it_clears(tmp_path, quick, 
 _KILLED = """
 import os, sys, torch
 from scalewidget import Tracker
-from scalewidget.data.files import log, resume
+from scalewidget.storage import log, resume
 from tests.runs.samples import net, train
 
 torch.set_num_threads(1)

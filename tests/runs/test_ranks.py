@@ -8,12 +8,12 @@ import pytest
 
 from scalewidget import Run
 from scalewidget.capture.steps import trace_records
-from scalewidget.data.files import stream
-from scalewidget.data.files.resume import earlier_data
-from scalewidget.data.files.stored import StoredRun
 from scalewidget.data.layout import Layout
 from scalewidget.data.records import ABSENT, Placement, Scalar, Shard, Vector
 from scalewidget.data.trace import Node, Trace
+from scalewidget.storage import stream
+from scalewidget.storage.resume import earlier_data
+from scalewidget.storage.stored import StoredRun
 
 from ..browser.samples import stats_of
 from .samples import LAYOUT, loss_at, norms_at, records_at, series, write, write_steps
@@ -26,7 +26,7 @@ def sharded(rank, ranks, pieces=None):
 
 def test_a_long_hybrid_job_adds_shards_and_counts_replicas_once(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "WINDOW", 4096)
-    monkeypatch.setattr("scalewidget.data.files.rows.WINDOW", 2048)
+    monkeypatch.setattr("scalewidget.storage.rows.WINDOW", 2048)
     for rank in (0, 1, 2, 4, 5):  # rank 0 has the shard that rank 3 would
         records = [r for s in range(1, 500) for r in (*records_at(s), Scalar(s // 99, "epoch", s))]
         write(tmp_path, records, sharded(rank, 6, pieces=3))

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from ..records import LOCAL, Notice, Placement, Status
-from ..run_data import Record
+from ..data.records import LOCAL, Notice, Placement, Status
+from ..data.run_data import Record
 from . import folder
 from .rows import Encoder, batches
 from .stream import HEADER

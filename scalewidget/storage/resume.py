@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..records import LOCAL, Notice, Status
-from ..run_data import RunData
+from ..data.records import LOCAL, Notice, Status
+from ..data.run_data import RunData
 from . import folder
 from .index import last_step_of
 from .stored import StoredRun

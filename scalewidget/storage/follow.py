@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import replace
 
-from ..records import Notice
+from ..data.records import Notice
 from .stored import StoredRun
 
 POLL_SECONDS = 0.5

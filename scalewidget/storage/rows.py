@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ..blocks import Block, Columns
-from ..layout import Layout
-from ..points import NO_STEP
-from ..records import (
+from ..data.blocks import Block, Columns
+from ..data.layout import Layout
+from ..data.points import NO_STEP
+from ..data.records import (
     ABSENT,
     Histogram,
     Incident,
@@ -25,9 +25,9 @@ from ..records import (
     Status,
     Vector,
 )
-from ..run_data import Record
-from ..table import Table
-from ..trace import Trace
+from ..data.run_data import Record
+from ..data.table import Table
+from ..data.trace import Trace
 from . import traces
 from .folder import MAX_RANKS
 from .stream import WINDOW, Row, Window, batch_bytes
@@ -106,7 +106,7 @@ class Encoder:
         return {name: (s.piece, s.pieces) for name, s in self._placement.shards.items()}
 
     def _vector(self, vector: Vector) -> Iterator[Row]:
-        step, metric, layout, values, over = vector
+        step, metric, layout, values, over, *_ = vector
         number = yield from self._declare(layout)
         kind, trace = "vector", self._trace
         if over is not None:

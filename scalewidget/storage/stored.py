@@ -18,12 +18,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import blocks, ranks
-from ..blocks import Block
-from ..history import History
-from ..records import Histogram, Incident, Notice, Status
-from ..run_data import MAX_TRACES, Record, RunData
-from ..trace import Trace
+from ..data import blocks, ranks
+from ..data.blocks import Block
+from ..data.history import History
+from ..data.records import Histogram, Incident, Notice, Status
+from ..data.run_data import MAX_TRACES, Record, RunData
+from ..data.trace import Trace
 from . import folder
 from .index import Extents, StreamIndex, spanning
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
-from ..records import Notice, Placement
-from ..run_data import Record, RunData
+from ..data.records import Notice, Placement
+from ..data.run_data import Record, RunData
 from . import folder, stream
 from .folder import StreamName
 from .index import StreamIndex

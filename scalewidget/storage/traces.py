@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..graph import Edge, Graph, GraphNode, Saved
-from ..stats import Stats
-from ..trace import Node, Source, Trace
+from ..data.graph import Edge, Graph, GraphNode, Saved
+from ..data.stats import Stats
+from ..data.trace import Node, Source, Trace
 
 MAX_UNPACKED = 1 << 28
 MAX_DEPTH = 256

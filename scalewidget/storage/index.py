@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..blocks import Block, Columns
-from ..records import Shard
-from ..run_data import Record
-from ..trace import Trace
+from ..data.blocks import Block, Columns
+from ..data.records import Shard
+from ..data.run_data import Record
+from ..data.trace import Trace
 from . import rows, stream
 from .folder import StreamName, member
 from .stream import Damaged, Span, Window
