@@ -70,6 +70,8 @@ const merged = remembered<Structure, Structure>((a, b) => {
   return {
     ...{ key: `${a.key} ${b.key}`, nodes, roots: [], graphNodes: [], graphEdges: [] },
     byId: new Map(nodes.map((node) => [node.id, node])),
+    aliases: new Map([...b.aliases, ...a.aliases]),
+    formats: a.formats,
     modules: new Map([...b.modules, ...a.modules]),
     outputs: new Map(outputs),
   };

@@ -57,7 +57,7 @@ describe("a difference", () => {
   });
 
   test("leaves out masks, whose values follow the dtype", () => {
-    const masked = (low: number) => traceOf([{ id: "a:masked_fill#0", fwd: [0, low] }]);
+    const masked = (low: number) => traceOf([{ id: "a:masked_fill#0", fwd: [0, low], mask: true }]);
     expect(differenceAt(pairOf(masked(-3e38), masked(-65504)), "a:masked_fill#0", "fwd")).toBeNaN();
   });
 

@@ -5,10 +5,9 @@
  * among mean |x|, RMS and the mean (as a share of the RMS). Extremes are left out, since a single
  * element's rounding moves them. It is symmetric: 1 means that one run has twice the other's.
  */
-import { isHarmless } from "../state/masks";
 import type { Direction } from "../state/protocol";
 import type { Stats } from "../state/stats";
-import type { TensorNode } from "../state/trace";
+import { isHarmless, type TensorNode } from "../state/trace";
 import { formatNumber } from "../ui/format";
 import type { Pair } from "./align";
 

@@ -5,7 +5,6 @@
  * Runs in the same dtypes compute the same numbers until something changes, so their tolerance is
  * zero. Runs in different dtypes differ everywhere, so theirs is a few of the coarser's roundings.
  */
-import { FORMATS } from "../state/formats";
 import { DIRECTIONS, type Direction } from "../state/protocol";
 import type { Run } from "../state/run";
 import type { TensorNode } from "../state/trace";
@@ -44,7 +43,7 @@ export function toleranceOf({ a, b }: Pair): Tolerance {
   for (const node of a.structure.nodes) {
     const other = b.structure.byId.get(node.id)?.dtype ?? node.dtype;
     for (const dtype of other === node.dtype ? [] : [node.dtype, other]) {
-      const format = FORMATS.get(dtype);
+      const format = a.structure.formats.get(dtype);
       const rounding = format ? format.smallestSubnormal / format.smallestNormal / 2 : 0;
       if (ROUNDINGS * rounding > tolerance.size) tolerance = { size: ROUNDINGS * rounding, dtype };
     }

@@ -1,12 +1,19 @@
 /** The inspector's section on number formats: what a cast would lose, and the loss scales that fit. */
 import { useMemo } from "preact/hooks";
+import {
+  type Fit,
+  fitOf,
+  lossScales,
+  type Share,
+  scaledGradients,
+  TOLERATED_FLUSH,
+} from "../state/fit";
 import { heldScale } from "../state/flags";
 import { formatNamed } from "../state/formats";
 import { DIRECTIONS } from "../state/protocol";
 import type { Store } from "../state/store";
 import type { TensorNode, Trace } from "../state/trace";
 import { formatPowerOfTwo, formatShare } from "../ui/format";
-import { type Fit, fitOf, lossScales, type Share, scaledGradients, TOLERATED_FLUSH } from "./fit";
 import "./findings.css";
 
 const LISTED = ["bfloat16", "float16", "float8_e5m2", "float8_e4m3fn", "float4_e2m1fn"];
@@ -25,13 +32,13 @@ interface FitProps {
 export function FormatFit({ store, trace, node }: FitProps) {
   const shown = store.shownFormat.value;
   const chosen = shown === "float32" || shown === "float64" ? "float16" : shown;
-  const format = formatNamed(chosen);
+  const format = formatNamed(trace.structure.formats, chosen);
   const scales = useMemo(() => lossScales(scaledGradients(trace), format), [trace, format]);
   const fits = (name: string): (Fit | null)[] =>
     DIRECTIONS.map((direction) => {
       const stats = trace[direction][node.index];
       if (!stats || stats.nans + stats.infs === stats.numel) return null;
-      return fitOf(stats, formatNamed(name), heldScale(trace, direction));
+      return fitOf(stats, formatNamed(trace.structure.formats, name), heldScale(trace, direction));
     });
   if (!fits(chosen).some(Boolean)) return null;
   const gradient = trace.bwd[node.index];
@@ -53,7 +60,7 @@ export function FormatFit({ store, trace, node }: FitProps) {
             <tr key={name} data-current={name === chosen}>
               <th scope="row">
                 <button type="button" aria-pressed={name === chosen} onClick={choose(name)}>
-                  {formatNamed(name).label}
+                  {formatNamed(trace.structure.formats, name).label}
                 </button>
               </th>
               {fits(name).map((shares, i) => (

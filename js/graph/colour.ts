@@ -1,7 +1,6 @@
 /** Magnitudes to colours: a log scale, orange for gradients and blue for forward values. */
-import { isHarmless } from "../state/masks";
 import type { Direction, Metric } from "../state/protocol";
-import type { Trace } from "../state/trace";
+import { isHarmless, type Trace } from "../state/trace";
 
 export type Theme = "light" | "dark";
 

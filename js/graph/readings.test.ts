@@ -17,7 +17,13 @@ function traceOf(sizes: number[], faulty = ""): Trace {
     const size = op === "add" ? sizes[Number(module.slice(2))] : 1;
     return { mean_abs: size, nans: Number(module === faulty), infs: 0 } as Stats;
   });
-  return { structure, bwd, fwd: bwd } as unknown as Trace;
+  return {
+    structure,
+    bwd,
+    fwd: bwd,
+    masks: new Set(),
+    unusedInfinities: new Set(),
+  } as unknown as Trace;
 }
 
 test.each([

@@ -1,7 +1,6 @@
 /** The number that a card shows, for one step, direction and metric. */
-import { isHarmless } from "../state/masks";
 import type { Direction, Metric, Shape } from "../state/protocol";
-import type { Trace } from "../state/trace";
+import { isHarmless, type Trace } from "../state/trace";
 import { formatNumber } from "../ui/format";
 import type { Flow } from "./flow";
 import type { Item, Member } from "./tree";

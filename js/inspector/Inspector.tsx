@@ -9,7 +9,7 @@ import type { Store } from "../state/store";
 import { localName, stepName, type TensorNode, type Trace } from "../state/trace";
 import { NormsOverTime } from "../training/NormsOverTime";
 import { Flags } from "../ui/Flags";
-import { formatCount, formatInteger, formatPlace, formatShape } from "../ui/format";
+import { formatCount, formatInteger, formatShape } from "../ui/format";
 import { IconButton } from "../ui/Icon";
 import { Histogram } from "./Histogram";
 import { Links } from "./Links";
@@ -136,7 +136,7 @@ function Connections({ store, subject }: Omit<PartProps, "trace">) {
       {shown?.source && (
         <Section title="Source">
           <div class="sw-muted" title={shown.source.file}>
-            {formatPlace(shown.source.file, shown.source.line)}
+            {shown.source.place}
           </div>
           {shown.source.code && <div class="sw-inspector-code">{shown.source.code}</div>}
         </Section>

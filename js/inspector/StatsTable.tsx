@@ -1,10 +1,9 @@
 /** All the statistics of one tensor, forward and backward. */
-import { isHarmless } from "../state/masks";
 import { METRIC_LABELS } from "../state/metrics";
 import { DIRECTIONS } from "../state/protocol";
 import type { Stats } from "../state/stats";
 import type { Store } from "../state/store";
-import type { TensorNode, Trace } from "../state/trace";
+import { isHarmless, type TensorNode, type Trace } from "../state/trace";
 import { formatInteger, formatNumber } from "../ui/format";
 
 const MAGNITUDES = {

@@ -1,8 +1,7 @@
 /** The log₂ axis: its default range, zooming and ticks. Ranges are in binary exponents. */
 import type { NumberFormat } from "../state/formats";
-import { isHarmless } from "../state/masks";
 import { DIRECTIONS, type Metric } from "../state/protocol";
-import type { Trace } from "../state/trace";
+import { isHarmless, type Trace } from "../state/trace";
 
 export type Range = readonly [low: number, high: number];
 

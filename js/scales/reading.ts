@@ -1,7 +1,6 @@
 /** What one bar says: a value, the spread around it, and whatever has no place on the axis. */
-import { isHarmless } from "../state/masks";
 import type { Direction, Metric } from "../state/protocol";
-import { statsOf, type TensorNode, type Trace } from "../state/trace";
+import { isHarmless, statsOf, type TensorNode, type Trace } from "../state/trace";
 import { type Item, outputOf } from "../state/tree";
 import { formatNumber } from "../ui/format";
 

@@ -1,8 +1,7 @@
 /** The rows on screen: the open part of the tree, or a flat list when searching or sorting. */
-import { isHarmless } from "../state/masks";
 import { lineage } from "../state/paths";
 import type { Direction, Metric } from "../state/protocol";
-import type { Structure, TensorNode, Trace } from "../state/trace";
+import { isHarmless, type Structure, type TensorNode, type Trace } from "../state/trace";
 import { type Branch, childrenOf, type Item } from "../state/tree";
 
 export interface Row {

@@ -116,7 +116,7 @@ describe("bars", () => {
 
 describe("the axis", () => {
   test("a mask does not stretch it", () => {
-    const mask = { id: ":masked_fill#0", fwd: [1, -3.4e38] };
+    const mask = { id: ":masked_fill#0", fwd: [1, -3.4e38], mask: true };
     expect(stateOf([...RESIDUAL, mask]).range.value).toEqual(stateOf(RESIDUAL).range.value);
   });
 

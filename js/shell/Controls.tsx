@@ -1,5 +1,4 @@
 /** The tabs, and the controls that the views share. */
-import { FORMATS } from "../state/formats";
 import { METRIC_LABELS } from "../state/metrics";
 import type { View } from "../state/protocol";
 import type { Store } from "../state/store";
@@ -12,7 +11,6 @@ const TABS: [View, string][] = [
   ["graph", "Graph"],
   ["training", "Training"],
 ];
-const FORMAT_LABELS = Object.fromEntries([...FORMATS].map(([name, { label }]) => [name, label]));
 
 export function Controls({ store, panel }: { store: Store; panel: string }) {
   const view = store.view.value;
@@ -47,7 +45,9 @@ function Pickers({ store }: { store: Store }) {
           label="Number format"
           caption="Number format"
           value={store.shownFormat.value}
-          options={FORMAT_LABELS}
+          options={Object.fromEntries(
+            [...store.formats.value].map(([name, { label }]) => [name, label]),
+          )}
           onChange={(format) => {
             store.format.value = format;
           }}

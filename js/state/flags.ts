@@ -1,9 +1,8 @@
 /** Plain facts about a tensor that deserve a mark. Judging their cause is diagnosis's job. */
 import type { NumberFormat } from "./formats";
-import { isHarmless, masksOf } from "./masks";
 import { DIRECTIONS, type Direction } from "./protocol";
 import type { Stats } from "./stats";
-import type { TensorNode, Trace } from "./trace";
+import { isHarmless, type TensorNode, type Trace } from "./trace";
 
 /** Worst first. */
 export const FLAGS = {
@@ -42,7 +41,7 @@ export function flagsOf(node: TensorNode, trace: Trace, format: NumberFormat): F
     const stats = trace[direction][node.index];
     if (!stats) continue;
     if (isHarmless(trace, node.index, direction)) {
-      flags.add(masksOf(trace).has(node.index) ? "mask" : "unused");
+      flags.add(trace.masks.has(node.index) ? "mask" : "unused");
       continue;
     }
     const scale = heldScale(trace, direction);

@@ -74,7 +74,10 @@ export interface StructureFrame {
     label: string,
     source: number | null,
   ][];
-  sources: [file: string, line: number, code: string][];
+  sources: [file: string, line: number, code: string, place: string][];
+  aliases: [name: string, id: string][];
+  /** Widest first. */
+  formats: [name: string, label: string, max: number, normal: number, subnormal: number][];
   modules: [path: string, className: string][];
   outputs: [path: string, node: number][];
   roots: number[];
@@ -93,6 +96,8 @@ export interface TraceFrame {
   notices: string[];
   shapes: Shape[];
   notes: [node: number, note: string][];
+  masks: number[];
+  unusedInfinities: number[];
   edgeShapes: (Shape | null)[];
   saved: [graphNode: number, saved: Saved[]][];
   /** For each node, a row of `stats`, or -1. */

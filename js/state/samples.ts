@@ -1,10 +1,23 @@
 /** Small traces for tests. */
+import type { NumberFormat } from "./formats";
 import { lineage, parentOf } from "./paths";
-import type { Kind } from "./protocol";
+import type { Kind, StructureFrame } from "./protocol";
 import { EMPTY_RUN } from "./run";
 import { readStats, type Stats } from "./stats";
 import { Store } from "./store";
 import { readStructure, type Trace } from "./trace";
+
+/** Stands in for the table that Python sends. */
+const FORMATS: StructureFrame["formats"] = [
+  ["float32", "float32", (2 - 2 ** -23) * 2 ** 127, 2 ** -126, 2 ** -149],
+  ["bfloat16", "bfloat16", (2 - 2 ** -7) * 2 ** 127, 2 ** -126, 2 ** -133],
+  ["float16", "float16", 65504, 2 ** -14, 2 ** -24],
+  ["float8_e4m3fn", "FP8 E4M3", 448, 2 ** -6, 2 ** -9],
+];
+
+export function formatNamed(name: string): NumberFormat {
+  return traceOf([]).structure.formats.get(name) as NumberFormat;
+}
 
 export function statsFor(...values: number[]): Stats {
   const finite = values.filter(Number.isFinite);
@@ -33,6 +46,7 @@ export interface Sketch {
   bwd?: number[] | null;
   view?: boolean;
   frozen?: boolean;
+  mask?: boolean;
 }
 
 /** Modules named `layers` are containers, which return nothing. */
@@ -42,7 +56,7 @@ export function traceOf(sketches: (string | Sketch)[], step = 0): Trace {
   const outputs = new Map<string, number>();
   const structure = readStructure({
     ...{ type: "structure", key: "", sources: [], modules: [], outputs: [], graphNodes: [] },
-    graphEdges: [],
+    ...{ graphEdges: [], aliases: [], formats: FORMATS },
     roots: [all.length - 1],
     nodes: all.map(({ id, from, view = false, frozen }, i) => {
       const [module = "", op] = id.includes(":") ? id.split(/[:#]/) : [parentOf(id)];
@@ -58,6 +72,8 @@ export function traceOf(sketches: (string | Sketch)[], step = 0): Trace {
     ...{ step, origin: "step", lossScale: 1, notices: [], edgeShapes: [], saved: new Map() },
     structure: { ...structure, outputs },
     notes: new Map(),
+    masks: new Set(all.flatMap(({ mask }, i) => (mask ? i : []))),
+    unusedInfinities: new Set(),
     shapes: all.map(() => [2]),
     fwd: all.map(({ fwd = [1, -2] }) => statsFor(...fwd)),
     bwd: all.map(({ bwd = [0.25, -0.125] }) => bwd && statsFor(...bwd)),

@@ -1,12 +1,14 @@
 /** The state that the views and the inspector share. One store serves all views of a widget. */
 import { batch, computed, signal } from "@preact/signals";
 import { pairsOf } from "../compare/align";
-import { formatNamed, narrowestFormat } from "./formats";
+import { formatNamed, type NumberFormat, narrowestFormat } from "./formats";
 import { defaultExpanded } from "./opening";
 import { lineage, parentOf } from "./paths";
 import type { Metric, View } from "./protocol";
 import { EMPTY_RUN, type Run } from "./run";
 import { nearestTrace, type Trace } from "./trace";
+
+const NO_FORMATS: ReadonlyMap<string, NumberFormat> = new Map();
 
 export class Store {
   readonly run = signal<Run>(EMPTY_RUN);
@@ -57,16 +59,25 @@ export class Store {
   /** The tensors that get rows: in a comparison, those of both runs. */
   readonly listed = computed(() => this.pair.value?.structure ?? this.structure.value);
 
+  /** Empty until there is a trace. */
+  readonly formats = computed(() => this.structure.value?.formats ?? NO_FORMATS);
+
   /** The chosen format, else the narrowest that many activations are in. */
   readonly shownFormat = computed<string>(() => {
     const nodes = [this.structure.value, this.pair.value?.b.structure].flatMap(
       (s) => s?.nodes ?? [],
     );
     const ops = nodes.filter(({ kind }) => kind === "activation");
-    return this.format.value ?? narrowestFormat(ops.map(({ dtype }) => dtype));
+    return (
+      this.format.value ??
+      narrowestFormat(
+        this.formats.value,
+        ops.map(({ dtype }) => dtype),
+      )
+    );
   });
 
-  readonly limits = computed(() => formatNamed(this.shownFormat.value));
+  readonly limits = computed(() => formatNamed(this.formats.value, this.shownFormat.value));
 
   private opened = false;
 

@@ -1,4 +1,5 @@
 /** A captured step, as in `scalewidget/data/trace.py` and `graph.py`, which explain the fields. */
+import type { NumberFormat } from "./formats";
 import type { Direction, Kind, Saved, Shape, StructureFrame, TraceFrame } from "./protocol";
 import { readStats, STATS_WIDTH, type Stats } from "./stats";
 
@@ -14,7 +15,8 @@ export interface TensorNode {
   requiresGrad: boolean;
   view: boolean;
   label: string;
-  source: { file: string; line: number; code: string } | null;
+  /** `place` is how a reader would name it: `model.py:12`, or `cell 7, line 10`. */
+  source: { file: string; line: number; code: string; place: string } | null;
 }
 
 export interface GraphNode {
@@ -28,6 +30,10 @@ export interface Structure {
   key: string;
   nodes: readonly TensorNode[];
   byId: ReadonlyMap<string, TensorNode>;
+  /** For each further name of a tied weight, the id of its node. */
+  aliases: ReadonlyMap<string, string>;
+  /** The number formats that Python knows, by torch's names for them, widest first. */
+  formats: ReadonlyMap<string, NumberFormat>;
   /** Class names by module path. */
   modules: ReadonlyMap<string, string>;
   /** The node that each module returned. Containers that are never called have none. */
@@ -46,6 +52,9 @@ export interface Trace {
   /** By node index. */
   shapes: readonly Shape[];
   notes: ReadonlyMap<number, string>;
+  /** The nodes whose extreme forward values are no fault: see `scalewidget/data/masks.py`. */
+  masks: ReadonlySet<number>;
+  unusedInfinities: ReadonlySet<number>;
   fwd: readonly (Stats | null)[];
   bwd: readonly (Stats | null)[];
   /** By graph edge index, and by graph node index. */
@@ -54,7 +63,7 @@ export interface Trace {
 }
 
 export function readStructure(frame: StructureFrame): Structure {
-  const sources = frame.sources.map(([file, line, code]) => ({ file, line, code }));
+  const sources = frame.sources.map(([file, line, code, place]) => ({ file, line, code, place }));
   const nodes = frame.nodes.map(
     (
       [id, module, op, kind, dtype, producers, requiresGrad, view, label, at],
@@ -72,6 +81,13 @@ export function readStructure(frame: StructureFrame): Structure {
     key: frame.key,
     nodes,
     byId: new Map(nodes.map((node) => [node.id, node])),
+    aliases: new Map(frame.aliases),
+    formats: new Map(
+      frame.formats.map(([name, label, max, smallestNormal, smallestSubnormal]) => [
+        name,
+        { label, max, smallestNormal, smallestSubnormal },
+      ]),
+    ),
     modules: new Map(frame.modules),
     outputs: new Map(frame.outputs),
     roots: frame.roots,
@@ -91,6 +107,8 @@ export function readTrace(frame: TraceFrame, structure: Structure): Trace {
   return {
     ...{ structure, step, origin, lossScale, notices, shapes, edgeShapes },
     notes: new Map(frame.notes),
+    masks: new Set(frame.masks),
+    unusedInfinities: new Set(frame.unusedInfinities),
     saved: new Map(frame.saved),
     fwd: Array.from(frame.fwd, (row) => stats[row] ?? null),
     bwd: Array.from(frame.bwd, (row) => stats[row] ?? null),
@@ -104,6 +122,11 @@ export function nearestTrace(traces: readonly Trace[], step: number): Trace | nu
 
 export function stepName({ step, origin }: Trace): string {
   return origin === "probe" ? "probe" : `${origin} ${step}`;
+}
+
+/** Whether a tensor's infinite or hugely negative values, if it has any, are there by design. */
+export function isHarmless(trace: Trace, index: number, direction: Direction): boolean {
+  return direction === "fwd" && (trace.masks.has(index) || trace.unusedInfinities.has(index));
 }
 
 export function statsOf(trace: Trace, id: string, direction: Direction): Stats | null {

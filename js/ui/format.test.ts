@@ -1,12 +1,5 @@
 import { expect, test } from "vitest";
-import {
-  formatBytes,
-  formatCount,
-  formatNumber,
-  formatPlace,
-  formatPowerOfTwo,
-  formatShare,
-} from "./format";
+import { formatBytes, formatCount, formatNumber, formatPowerOfTwo, formatShare } from "./format";
 
 test("numbers keep their significant digits at every size", () => {
   const values = [0, 100, 0.012345, 65504, -1e-7, 1.204e-10, 3.4e38, -Infinity, NaN];
@@ -31,9 +24,4 @@ test("a share is never rounded to none or all", () => {
 
 test("powers of two", () => {
   expect([-24, 0, 108].map(formatPowerOfTwo)).toEqual(["2⁻²⁴", "2⁰", "2¹⁰⁸"]);
-});
-
-test("a cell's made-up file name is not shown", () => {
-  expect(formatPlace("/tmp/ipykernel_41/1400286026.py", 9)).toBe("line 9 of a cell");
-  expect(formatPlace("/src/model.py", 12)).toBe("model.py:12");
 });

@@ -46,9 +46,3 @@ export function formatShape(shape: Shape): string {
 export function formatPowerOfTwo(exponent: number): string {
   return `2${[...String(exponent)].map((c) => "⁰¹²³⁴⁵⁶⁷⁸⁹"[Number(c)] ?? "⁻").join("")}`;
 }
-
-/** A line of source. A kernel gives each cell a made-up file name, which tells a reader nothing. */
-export function formatPlace(file: string, line: number): string {
-  const inCell = /ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-/.test(file);
-  return inCell ? `line ${line} of a cell` : `${file.split(/[/\\]/).at(-1)}:${line}`;
-}

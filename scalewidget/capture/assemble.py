@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from types import CodeType
 
 from ..data.graph import Graph
 from ..data.stats import Stats, merge
-from ..data.trace import LOSS_MODULE, Node, Origin, Source, Trace
+from ..data.trace import LOSS_MODULE, Node, Origin, Trace
 from ..measure import Pending, Unmeasured
 from .rows import Call, Pass, Row
+from .source_lines import source_at
 
 
 @dataclass
@@ -156,13 +155,9 @@ def _node(row: Row, id_: str, module: str, producers: tuple[int, ...]) -> Node:
         view=row.view and bool(row.producers) and row.producers[0].shown,
         label=row.label,
         indirect=not all(producer.shown for producer in row.producers),
-        source=row.call.line and _source(*row.call.line),
+        source=row.call.line and source_at(*row.call.line),
         note=measured.reason if isinstance(measured, Unmeasured) else row.note,
     )
-
-
-def _source(code: CodeType, line: int) -> Source:
-    return Source(code.co_filename, line, linecache.getline(code.co_filename, line).strip()[:200])
 
 
 def _forward(rows: list[Row]) -> Stats | None:

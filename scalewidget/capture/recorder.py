@@ -243,6 +243,7 @@ class Recorder(Watcher):
         self._published = self._progress
         modules = {path: class_name(module) for path, module in self._tree.named_modules()}
         trace = assemble(self._recording, step, origin, keep, modules)
+        trace = replace(trace, aliases=self._tree.layout.first_names)
         return trace if self.saw_ops else replace(trace, notices=(*trace.notices, NO_PASS))
 
     def _guard(self, work: Callable[..., Any], *args: Any) -> Any:

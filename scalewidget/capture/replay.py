@@ -23,6 +23,7 @@ from ..measure import torch_private as private
 from .ops import calling_line
 from .preserve import RandomState, accelerators
 from .side_pass import side_backward, side_pass
+from .source_lines import source_at
 from .tree import ModelTree
 from .values import map_tensors, tensors_in
 
@@ -229,7 +230,7 @@ def replay(tree: ModelTree, passes: list[HeldPass], step: int, scale: float) -> 
 def _without_caller(trace: Trace) -> Trace:
     """Ops of torch's own modules have the nearest user's line, which here is `optimizer.step()`."""
     caller = calling_line()
-    line = caller and (caller[0].co_filename, caller[1])
+    line = caller and source_at(*caller)[:2]
     nodes = (
         replace(n, source=None) if n.source and n.source[:2] == line else n for n in trace.nodes
     )

@@ -2,11 +2,15 @@
 
 Shares come from the histogram of binary exponents. Rounding puts every limit inside a bin, so a
 share is an estimate between two bounds, and really casting the tensor always falls within them.
+
+The browser repeats `fit` and `loss_scales` in `js/state/fit.ts`, since a format can be chosen while
+the kernel is busy. `tests/views/test_agreement.py` holds the two to the same answers.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -19,6 +23,8 @@ TOLERATED_FLUSH = 0.01
 
 class Format(NamedTuple):
     name: str
+    #: Its name on screen.
+    label: str
     max: float
     #: The exponent of the smallest normal number.
     min_exponent: int
@@ -43,17 +49,19 @@ class Format(NamedTuple):
         return self.max + math.ldexp(self.roundoff, math.frexp(self.max)[1] - 1)
 
 
+#: By torch's names for them, widest first. The browser is sent this table.
 FORMATS = {
     fmt.name: fmt
     for fmt in (
-        Format("float32", (2 - 2**-23) * 2.0**127, -126, 23),
-        Format("bfloat16", (2 - 2**-7) * 2.0**127, -126, 7),
-        Format("float16", 65504, -14, 10),
-        Format("float8_e5m2", 57344, -14, 2),
-        Format("float8_e5m2fnuz", 57344, -15, 2),
-        Format("float8_e4m3fn", 448, -6, 3),
-        Format("float8_e4m3fnuz", 240, -7, 3),
-        Format("float4_e2m1fn", 6, 0, 1),
+        Format("float64", "float64", sys.float_info.max, -1022, 52),
+        Format("float32", "float32", (2 - 2**-23) * 2.0**127, -126, 23),
+        Format("bfloat16", "bfloat16", (2 - 2**-7) * 2.0**127, -126, 7),
+        Format("float16", "float16", 65504, -14, 10),
+        Format("float8_e5m2", "FP8 E5M2", 57344, -14, 2),
+        Format("float8_e5m2fnuz", "FP8 E5M2 fnuz", 57344, -15, 2),
+        Format("float8_e4m3fn", "FP8 E4M3", 448, -6, 3),
+        Format("float8_e4m3fnuz", "FP8 E4M3 fnuz", 240, -7, 3),
+        Format("float4_e2m1fn", "FP4 E2M1", 6, 0, 1),
     )
 }
 _ALIASES = {

@@ -27,6 +27,11 @@ class Layout:
     aliases: tuple[tuple[str, int], ...] = ()
 
     @cached_property
+    def first_names(self) -> dict[str, str]:
+        """For each further name of a tied parameter, the name that it has in `names`."""
+        return {alias: self.names[index] for alias, index in self.aliases}
+
+    @cached_property
     def _members(self) -> dict[str, list[int]]:
         members: dict[str, set[int]] = {}
         for name, index in (*((n, i) for i, n in enumerate(self.names)), *self.aliases):

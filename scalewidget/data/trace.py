@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -17,9 +19,19 @@ Origin = Literal["probe", "step", "replay"]
 
 
 class Source(NamedTuple):
+    #: A path, or `<cell 7>` for the notebook cell that ran as `In[7]`.
     file: str
     line: int
     code: str
+
+    @property
+    def place(self) -> str:
+        """As a reader would name it: `model.py:12`, or `cell 7, line 10`."""
+        if cell := re.match(r"<(?:cell |ipython-input-)(\d+)", self.file):
+            return f"cell {cell[1]}, line {self.line}"
+        if re.search(r"ipykernel_\d+[/\\]\d+\.py$", self.file):  # a cell of unknown number
+            return f"line {self.line} of a cell"
+        return f"{os.path.basename(self.file)}:{self.line}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +88,8 @@ class Trace:
     extras: Mapping[str, Mapping[str, tuple[float, ...]]] = field(default_factory=dict)
     #: For a trace that merges several ranks, each rank's own.
     by_rank: Mapping[int, Trace] = field(default_factory=dict)
+    #: For each further name of a tied parameter, the id of its node.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<Trace of step {self.step}: {len(self.nodes):,} tensors>"

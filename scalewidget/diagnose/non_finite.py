@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from ..data.finding import Finding
 from ..data.formats import FORMATS
+from ..data.masks import masks
 from ..data.stats import Stats
 from ..data.trace import LOSS_MODULE
 from .flow import Flow, is_bad, op_name
-from .masks import masks
 from .origins import Cause, Origin, custom_function, forward_origins, origin
 from .singular import backward_trap, forward_trap
 from .wording import at_node, line, named, number, place, span
@@ -82,7 +82,7 @@ def _inputs(flow: Flow, index: int) -> str:
         if (stats := flow.fwd[p]) is not None and stats.numel:
             node = flow.nodes[p]
             name = node.id.rpartition(".")[2] if node.op in ("parameter", "buffer") else "input"
-            parts.append(f"{name} {span(stats)}")
+            parts.append(f"{named(node) if name.isdigit() else name} {span(stats)}")
     return f", given {', '.join(parts)}" if parts else ""
 
 
@@ -124,7 +124,7 @@ def _forward_reason(flow: Flow, index: int, stats: Stats) -> tuple[str, str]:
     if trap := forward_trap(flow, index, nan=bool(stats.nans)):
         return f"{made} because {trap.reason}", trap.advice
     if stats.nans and any(
-        flow.fwd[p] and is_bad(flow.fwd[p]) for p in masks(flow) & {*node.producers}
+        flow.fwd[p] and is_bad(flow.fwd[p]) for p in masks(flow.trace) & {*node.producers}
     ):
         if "softmax" in op or "attention" in op:
             return f"{made} from a mask", "Check for a row in which every position is masked."

@@ -11,9 +11,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ..data.formats import FORMATS
+from ..data.masks import masks
 from ..data.trace import Node
 from .flow import Flow, is_bad, op_name
-from .masks import masks
 from .singular import backward_trap, forward_trap
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty"})
@@ -88,7 +88,7 @@ def _results(flow: Flow) -> list[int]:
 
 def forward_origins(flow: Flow) -> dict[int, Origin]:
     """For each non-finite tensor, where its NaN came from, or its inf if it has no NaN."""
-    masked = masks(flow)
+    masked = masks(flow.trace)
     nans: dict[int, Origin] = {}
     infs: dict[int, Origin] = {}
     for i, (node, stats) in enumerate(zip(flow.nodes, flow.fwd, strict=True)):

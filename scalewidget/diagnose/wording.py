@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Literal
@@ -32,14 +31,26 @@ def span(stats: Stats) -> str:
 
 
 def place(module: str) -> str:
-    return {"": "the model", LOSS_MODULE: "the loss"}.get(module, module)
+    """A module in a sentence. A path such as `0`, `0.1` or `output` alone would read as prose."""
+    if module in ("", LOSS_MODULE):
+        return "the loss" if module else "the model"
+    return module if _reads_as_name(module) else f"module `{module}`"
+
+
+def tensor(name: str, kind: str = "parameter") -> str:
+    """A parameter or buffer in a sentence."""
+    return name if _reads_as_name(name) else f"{kind} `{name}`"
+
+
+def _reads_as_name(path: str) -> bool:
+    return "." in path and not path.replace(".", "").isdigit()
 
 
 def named(node: Node) -> str:
     if node.op == "input":
-        return f"the input {node.label}".rstrip()
+        return "the input" if node.label in ("", "input") else f"the input `{node.label}`"
     if node.op in ("parameter", "buffer"):
-        return node.id
+        return tensor(node.id, node.op)
     return f"{node.op} in {place(node.module)}"
 
 
@@ -47,15 +58,15 @@ def line(node: Node) -> str:
     """The source line in brackets, with a space before it; or nothing."""
     if node.source is None:
         return ""
-    file, at, code = node.source
+    code = node.source.code
     shown = code if len(code) <= 80 else code[:79] + "…"
-    return f" ({os.path.basename(file)}:{at}{f': `{shown}`' if shown else ''})"
+    return f" ({node.source.place}{f': `{shown}`' if shown else ''})"
 
 
 def some(names: Sequence[str]) -> str:
     if len(names) <= 2:
-        return " and ".join(names)
-    return f"{names[0]} and {len(names) - 1:,} more parameters"
+        return " and ".join(map(tensor, names))
+    return f"{tensor(names[0])} and {len(names) - 1:,} more parameters"
 
 
 def common_module(paths: Iterable[str]) -> str:

@@ -81,6 +81,7 @@ def pack_structure(trace: Trace) -> bytes:
         ],
         "modules": dict(trace.modules),
         "outputs": dict(trace.outputs),
+        "aliases": dict(trace.aliases),
         "roots": trace.roots,
         "functions": [
             [n.label, n.kind, n.row, [(s.name, s.text, s.bytes) for s in n.saved]]
@@ -110,6 +111,7 @@ def unpack_structure(packed: bytes) -> dict[str, Any]:
         "nodes": nodes,
         "modules": {dotted(path): typed(name, str) for path, name in stored["modules"].items()},
         "outputs": {dotted(path): index(at, count) for path, at in stored["outputs"].items()},
+        "aliases": {dotted(name): dotted(id_) for name, id_ in stored.get("aliases", {}).items()},
         "roots": tuple(index(at, count) for at in stored["roots"]),
         "graph": Graph(functions, edges),
     }

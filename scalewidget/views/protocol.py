@@ -21,7 +21,9 @@ from numpy.typing import NDArray
 
 from ..data import points
 from ..data.finding import Finding
+from ..data.formats import FORMATS
 from ..data.history import Scope
+from ..data.masks import masks, unused_infinities
 from ..data.points import NO_STEP, Points
 from ..data.records import Histogram
 from ..data.run_data import RunData
@@ -79,7 +81,12 @@ def structure_frame(trace: Trace) -> tuple[str, bytes]:
     header = {
         "type": "structure",
         "nodes": nodes,
-        "sources": list(sources),
+        "sources": [[*source, source.place] for source in sources],
+        "aliases": list(trace.aliases.items()),
+        "formats": [
+            [f.name, f.label, f.max, f.smallest_normal, f.smallest_subnormal]
+            for f in FORMATS.values()
+        ],
         "modules": list(trace.modules.items()),
         "outputs": list(trace.outputs.items()),
         "roots": trace.roots,
@@ -108,6 +115,8 @@ def trace_frame(trace: Trace, structure: str) -> bytes:
             "notices": trace.notices,
             "shapes": [n.shape for n in trace.nodes],
             "notes": [[i, n.note] for i, n in enumerate(trace.nodes) if n.note],
+            "masks": sorted(masks(trace)),
+            "unusedInfinities": sorted(unused_infinities(trace)),
             "edgeShapes": [edge.shape for edge in trace.graph.edges],
             "saved": [[i, n.saved] for i, n in enumerate(trace.graph.nodes) if n.saved],
         },

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..data.history import History
+from ..data.masks import masks
 from ..data.trace import Trace
 
 _VALUES = (
@@ -20,14 +21,14 @@ SCALE_COLUMNS = (
     *("id", "module", "op", "kind", "direction", "shape", "dtype", "numel"),
     *_VALUES,
     *_COUNTS,
-    "note",
+    *("note", "mask"),
 )
 
 
 def scales_table(trace: Trace) -> pd.DataFrame:
     """A `fwd` row for each tensor, followed by its `bwd` row if a gradient arrived."""
-    rows = []
-    for node, fwd, bwd in zip(trace.nodes, trace.fwd, trace.bwd, strict=True):
+    rows, masked = [], masks(trace)
+    for i, (node, fwd, bwd) in enumerate(zip(trace.nodes, trace.fwd, trace.bwd, strict=True)):
         for direction, stats in (("fwd", fwd), ("bwd", bwd)):
             if stats is not None:
                 numbers = [stats.numel, *(getattr(stats, name) for name in (*_VALUES, *_COUNTS))]
@@ -36,8 +37,8 @@ def scales_table(trace: Trace) -> pd.DataFrame:
             else:
                 continue
             facts = [node.id, node.module, node.op, node.kind, direction, node.shape, node.dtype]
-            rows.append([*facts, *numbers, node.note])
-    return pd.DataFrame(rows, columns=list(SCALE_COLUMNS))
+            rows.append([*facts, *numbers, node.note, direction == "fwd" and i in masked])
+    return pd.DataFrame(rows, columns=list(SCALE_COLUMNS)).astype({"mask": bool})
 
 
 def history_table(

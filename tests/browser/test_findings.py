@@ -52,7 +52,7 @@ def widget(trained):
 def test_the_strip_lists_the_worst_first_and_shows_names_as_text(widget):
     findings = widget.locator(".sw-finding")
     expect(findings).to_have_count(1)
-    expect(findings).to_contain_text("NaN or inf at step 7 sqrt in 0.1 made")
+    expect(findings).to_contain_text("NaN or inf at step 7 sqrt in module 0.1 made")
     widget.get_by_role("button", name="1 more").click()
     expect(findings.nth(1)).to_contain_text("<b>spare gets no gradient")
     widget.get_by_role("button", name="fewer").click()

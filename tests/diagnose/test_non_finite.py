@@ -192,4 +192,4 @@ def test_a_recorded_loss_that_is_not_finite_is_an_error():
 def test_the_first_error_is_logged_once(caplog):
     trained(around(torch.log), 5, every=1, loss_fn=mean_square, inputs=torch.randn(8, 16))
     (record,) = caplog.records
-    assert "log in 1" in record.getMessage()
+    assert "log in module `1`" in record.getMessage()

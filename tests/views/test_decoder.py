@@ -64,7 +64,7 @@ def test_a_trace_arrives_whole():
     nodes = got["structure"]["nodes"]
     assert [node["id"] for node in nodes] == [node.id for node in trace.nodes]
     assert nodes[0]["consumers"] == [2, 4]
-    assert nodes[2]["source"] == trace.nodes[2].source._asdict()
+    assert nodes[2]["source"] == {**trace.nodes[2].source._asdict(), "place": "model.py:12"}
     assert got["bwd"][0] is None
 
     stats, finite = got["fwd"][0], values[:5]
@@ -96,7 +96,9 @@ def test_increments_extend_the_series():
 
 
 def test_format_limits_are_torchs():
-    formats = run_typescript('import { FORMATS as result } from "./js/state/formats";')
+    data = RunData()
+    data.add(stack_trace(blocks=1))
+    formats = received(Feed(data).snapshot())["traces"][0]["structure"]["formats"]
     # torch has no finfo for FP4. Its magnitudes are 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
     expected = {"float4_e2m1fn": (6, 1, 0.5)}
     integers = {8: torch.int8, 16: torch.int16, 32: torch.int32, 64: torch.int64}

@@ -95,7 +95,7 @@ def _finding(flow: Flow, index: int) -> Finding:
     advice = "Normalise its input"
     if feeders:
         _, largest, stats = max(feeders)
-        advice = f"Check {flow.nodes[largest].id} ({span(stats)}), and the learning rate"
+        advice = f"Check {named(flow.nodes[largest])} ({span(stats)}), and the learning rate"
     message = (
         f"{named(node)} {state} and lets no gradient through, given input {span(given)}. {advice}."
     )

@@ -13,7 +13,7 @@ from ...data.finding import Finding
 from ...data.layout import ancestors
 from ..rule import Evidence
 from ..series import Layers, Series
-from ..wording import number, percent
+from ..wording import number, percent, place
 
 KIND = "spike"
 #: A value is compared with this many points before it, and with no fewer than the second.
@@ -95,7 +95,7 @@ def _is_news(jump: Jump, known: Sequence[Jump]) -> bool:
 def _finding(jump: Jump, gradients: Layers) -> Finding:
     """`gradients` must begin a window before the jump."""
     module, share = _concentration(jump.step, gradients) if jump.in_gradient else ("", 0.0)
-    where = f", {percent(share)} of it in {module}" if module else ""
+    where = f", {percent(share)} of it in {place(module)}" if module else ""
     message = (
         f"The {'gradient norm' if jump.in_gradient else 'loss'} jumped {number(jump.factor)}× to "
         f"{number(jump.value)}{where}. Look at that step's batch; if it recurs, clip gradients or "

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from ...data.finding import Finding
 from ...data.formats import FORMATS
+from ...data.masks import masks
 from ..flow import Flow, is_zero, op_name
-from ..masks import masks
 from ..wording import at_node, line, named, number, percent
 
 KIND = "range"
@@ -46,7 +46,7 @@ def _large_values(flow: Flow) -> Finding | None:
     large = [i for i in _near_overflow(flow, flow.fwd) if flow.nodes[i].shape]
     if not large:
         return None
-    harmless = masks(flow) | _absorbed(flow)
+    harmless = masks(flow.trace) | _absorbed(flow)
     index = next((i for i in large if i not in harmless), None)
     if index is None:
         return None

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
-import { formatNamed } from "../state/formats";
-import { readStats, type Stats } from "../state/stats";
 import { fitOf, lossScales } from "./fit";
+import { formatNamed } from "./samples";
+import { readStats, type Stats } from "./stats";
 
 const half = formatNamed("float16");
 

@@ -1,8 +1,11 @@
-/** How a tensor would fit a number format, as in `scalewidget/data/formats.py`. */
-import type { NumberFormat } from "../state/formats";
-import { LOSS_MODULE } from "../state/protocol";
-import type { Stats } from "../state/stats";
-import type { Trace } from "../state/trace";
+/**
+ * How a tensor would fit a number format. This repeats `scalewidget/data/formats.py`, since a format
+ * can be chosen while the kernel is busy. `tests/views/test_agreement.py` holds the two together.
+ */
+import type { NumberFormat } from "./formats";
+import { LOSS_MODULE } from "./protocol";
+import type { Stats } from "./stats";
+import type { Trace } from "./trace";
 
 /** A loss scale fits if nothing overflows, and at most this share of non-zero values is flushed. */
 export const TOLERATED_FLUSH = 0.01;
