@@ -1,22 +1,26 @@
-"""What it costs to keep the findings up to date, early and late in a run of 1,000 layers."""
+"""What `findings()` costs: early and late in a long run, and at ten times the usual size.
+
+python -m benchmarks.diagnosis_cost [--size N] [--steps N]
+"""
 
 from __future__ import annotations
 
+import argparse
+import gc
+import logging
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import nn
 
-from scalewidget import Tracker
 from scalewidget.data.layout import Layout
 from scalewidget.data.records import Scalar, Vector
 from scalewidget.data.run_data import RunData
 from scalewidget.diagnose import Diagnosis
 
+from .diagnosis_sizes import SIZES
 from .harness import Report, interleave
 
 LAYERS = 1000
@@ -42,31 +46,36 @@ def growing(steps: int) -> Callable[[], float]:
     return burst
 
 
-def new_trace() -> Callable[[], float]:
-    model = nn.Sequential(*(m for _ in range(LAYERS) for m in (nn.Linear(8, 8), nn.Tanh())))
-    with Tracker(model, inputs=torch.randn(4, 8)) as tracker:
-        trace = tracker.run._data.traces[0]
-
-    def judge() -> float:
-        data = RunData()
-        data.add(replace(trace))
-        return seconds(Diagnosis(data).findings)
-
-    return judge
+def first_call(data: RunData) -> Callable[[], float]:
+    assert data.history.tables is not None  # filing the steps is not part of diagnosis
+    return lambda: seconds(Diagnosis(data).findings)
 
 
 def seconds(work: Callable[[], object]) -> float:
+    gc.collect()  # or a collection of the other contender's objects may fall into this one's time
     start = time.process_time()
     work()
     return time.process_time() - start
 
 
 def main() -> int:
-    times = interleave({"early": growing(2_000), "late": growing(100_000), "trace": new_trace()})
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--size", type=int, default=300, help="the usual number of layers or ops")
+    parser.add_argument("--steps", type=int, default=100_000, help="the length of the long run")
+    options = parser.parse_args()
+    logging.getLogger("scalewidget").setLevel(logging.CRITICAL)
+    torch.manual_seed(0)
+    gc.freeze()
     report = Report()
-    report.add(f"an update after {BURST} new steps, at step 100,000", times["late"] * 1e3, "ms")
+    times = interleave({"early": growing(2_000), "late": growing(options.steps)})
+    label = f"an update after {BURST} new steps, at step {options.steps:,}"
+    report.add(label, times["late"] * 1e3, "ms")
     report.add("the same, over that at step 2,000", times["late"] / times["early"], at_most=2)
-    report.add(f"a new trace of {LAYERS:,} layers", times["trace"] * 1e3, "ms")
+    for name, (make, _) in SIZES.items():
+        usual, large = (first_call(make(size)) for size in (options.size, 10 * options.size))
+        times = interleave({"usual": usual, "large": large}, rounds=7)
+        report.add(f"{name}, usual size", times["usual"] * 1e3, "ms")
+        report.add("  ten times the size, over that", times["large"] / times["usual"], at_most=15)
     return report.exit_code
 
 

@@ -62,28 +62,33 @@ class Flow:
 
     @cached_property
     def seeded(self) -> bool:
-        """Backward started from a made-up gradient, whose size means nothing."""
+        """Whether a probe with no loss started backward from a made-up gradient of no real size."""
         trace = self.trace
         return trace.origin == "probe" and any(self.nodes[root].shape for root in trace.roots)
 
-    def hides_after(self, index: int) -> bool:
-        """Whether an op with no row (`include`, `exclude`) may read it."""
-        if any(self.nodes[reader].indirect for reader in self.consumers[index]):
-            return True
-        nodes = self.trace.graph.nodes  # with the loss hidden too, only autograd shows it
-        return any(
-            nodes[source].row == index and nodes[to].row is None and nodes[to].kind == "function"
-            for source, to, _ in self.trace.graph.edges
-            if index in self.trace.roots and self.nodes[index].shape
-        )
+    @cached_property
+    def roots(self) -> frozenset[int]:
+        return frozenset(self.trace.roots)
 
-    def feeding_parameters(self, index: int) -> list[int]:
-        """The parameters of the nearest op before this one that has any."""
-        seen, frontier = {index}, [index]
-        while frontier:
-            frontier = [p for i in frontier for p in self.nodes[i].producers if p not in seen]
-            frontier = list(dict.fromkeys(frontier))
-            seen.update(frontier)
-            if found := [i for i in frontier if self.nodes[i].kind == "parameter"]:
-                return found
-        return []
+    @cached_property
+    def hidden_readers(self) -> set[int]:
+        """The nodes that may be read by an op which `include` or `exclude` left without a row."""
+        found = {p for node in self.nodes if node.indirect for p in node.producers}
+        # If the loss is left out too, the root is a model's output, and only autograd shows more.
+        graph = self.trace.graph
+        for source, target, _ in graph.edges:
+            row, reader = graph.nodes[source].row, graph.nodes[target]
+            unseen = reader.row is None and reader.kind == "function"
+            if unseen and row is not None and row in self.roots and self.nodes[row].shape:
+                found.add(row)
+        return found
+
+    @cached_property
+    def custom_functions(self) -> dict[int, str]:
+        """For each result of a user's own `autograd.Function`, the name of that class."""
+        # The names of torch's own functions end in a digit, as in "AddBackward0".
+        return {
+            node.row: node.label.removesuffix("Backward")
+            for node in reversed(self.trace.graph.nodes)
+            if node.row is not None and node.kind == "function" and node.label.endswith("Backward")
+        }

@@ -11,12 +11,13 @@ from ..data.masks import masks
 from ..data.stats import Stats
 from ..data.trace import LOSS_MODULE
 from .flow import Flow, is_bad, op_name
-from .origins import Cause, Origin, custom_function, forward_origins, origin
+from .origins import Cause, Origin, forward_origins, origin
 from .singular import backward_trap, forward_trap
 from .wording import at_node, line, named, number, place, span
 
 KIND = "non_finite"
-#: A NaN with no inf beside it is put down to overflow if an input is above this root of the limit.
+#: A result with NaN but no inf counts as an overflow if an input exceeds the dtype's largest value
+#: raised to this power.
 OVERFLOW_ROOT = 0.5
 
 OUTSIDE_ADVICE = (
@@ -61,7 +62,7 @@ def fault(flow: Flow) -> Fault | None:
 
 
 def _dropped_source(flow: Flow, found: Origin) -> Origin | None:
-    """An earlier op whose non-finite values miss the loss, but spoil this op's derivative."""
+    """An earlier op whose NaN or inf never reach the loss, but spoil this op's derivative."""
     if found.cause is not Cause.BACKWARD:
         return None
     reached = forward_origins(flow)
@@ -171,7 +172,7 @@ def _backward_message(flow: Flow, found: Origin) -> str:
         )
     made, advice = f"made {what}", "Check the op's derivative at these inputs."
     spoiled = _spoiled_operand(flow, found.at)
-    if custom := custom_function(flow, found.at):
+    if custom := flow.custom_functions.get(found.at):
         name, advice = f"{custom} ({name})", f"Check {custom}.backward."
     elif spoiled is not None:
         source = named(flow.nodes[forward_origins(flow)[spoiled].at])

@@ -7,7 +7,9 @@ credible origin wins, and then the one that ran first.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from enum import IntEnum
+from heapq import nlargest
 from typing import NamedTuple
 
 from ..data.formats import FORMATS
@@ -20,12 +22,12 @@ _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "new_empty"}
 
 
 class Cause(IntEnum):
-    """Most credible first. Among ranks, the one with the lowest made the value."""
+    """Most credible first. Of several ranks, the one with the lowest `Cause` is blamed."""
 
     FORWARD = 0
-    #: Written where ops have no rows, or no values.
+    #: Made by an op that has no row in the trace, or whose values could not be measured.
     UNSEEN = 1
-    #: BatchNorm's statistics are often spoiled by the very fault that is being traced.
+    #: Held by a buffer. It ranks low because a NaN from elsewhere spoils BatchNorm's statistics.
     BUFFER = 2
     UNINITIALISED = 3
     MASK = 4
@@ -39,7 +41,7 @@ class Cause(IntEnum):
 
 class Origin(NamedTuple):
     cause: Cause
-    #: The node whose op made it, else the first that holds it.
+    #: The node whose op made the NaN or inf or, if that op is unseen, the first that holds it.
     at: int
     #: Backward: the node whose gradient it was first seen in.
     seen: int = -1
@@ -62,7 +64,8 @@ def origin(flow: Flow) -> Origin | None:
 def _side_branches(flow: Flow, reached: dict[int, Origin]) -> list[Origin]:
     """Origins among the ops that only a later micro-batch ran.
 
-    Their rows come after the loss, and no row lists them as read, though they were.
+    A trace merges its micro-batches. It puts such ops after the loss's row, and lists no reader
+    for them, so walking back from the loss misses them.
     """
     end = max(flow.trace.roots, default=len(flow.nodes))
     return [
@@ -130,73 +133,101 @@ def _backward_origin(flow: Flow) -> Origin | None:
     stack = [i for i in flow.parameters.values() if is_bad(flow.bwd[i])]
     if not flow.parameters:  # a bare graph whose leaves have no names
         stack = [i for i, n in enumerate(flow.nodes) if not n.producers and is_bad(flow.bwd[i])]
-    seen, found = set(stack), []
+    seen, found, suspects = set(stack), [], _Suspects(flow)
     while stack:
         index = stack.pop()
-        readers = _differentiated_readers(flow, index)
-        bad = [reader for reader in readers if is_bad(flow.bwd[reader])]
-        if not bad:
-            found.append(_made_by(flow, index, readers))
-        stack += [reader for reader in bad if reader not in seen]
-        seen.update(bad)
+        reader = suspects.likeliest(index)
+        if reader is None or not is_bad(flow.bwd[reader]):
+            found.append(_made_by(flow, index, reader, suspects))
+        stack += [r for r in _unseen_readers(flow, index, seen) if is_bad(flow.bwd[r])]
     return min(found, key=lambda o: (o.cause is Cause.RECEIVED, -o.at), default=None)
 
 
-def _differentiated_readers(flow: Flow, index: int) -> list[int]:
-    """The ops that send it a gradient. Rows with none, as in a custom Function, are skipped."""
-    readers: list[int] = []
-    stack, seen = [index], {index}
+def _readers(flow: Flow, index: int) -> list[int]:
+    return [r for r in flow.consumers[index] if flow.nodes[r].op not in ("detach", "data")]
+
+
+def _unseen_readers(flow: Flow, index: int, seen: set[int]) -> Iterator[int]:
+    """The ops that send it a gradient and are not yet in `seen`, to which they are added.
+
+    Rows that have no gradient, such as the ops inside a custom Function, are looked through.
+    """
+    stack = [index]
     while stack:
-        for reader in flow.consumers[stack.pop()]:
-            if reader in seen or flow.nodes[reader].op in ("detach", "data"):
-                continue
-            seen.add(reader)
-            (stack if flow.bwd[reader] is None else readers).append(reader)
-    return readers
+        for reader in _readers(flow, stack.pop()):
+            if reader not in seen:
+                seen.add(reader)
+                if flow.bwd[reader] is None:
+                    stack.append(reader)
+                else:
+                    yield reader
 
 
-def _made_by(flow: Flow, index: int, readers: list[int]) -> Origin:
+class _Suspicion(NamedTuple):
+    """How likely an op's backward is to have sent a NaN or inf. Compares in order of weight."""
+
+    #: The gradient of its own result was not finite, so it only passed that on.
+    received: bool
+    #: It was at a singular point, or is a user's own Function.
+    trapped: bool
+    #: An operand or its result was not finite in the forward pass.
+    spoiled: bool
+    #: A rough bound on the gradient that it can send.
+    bound: float
+
+
+class _Suspects:
+    """Ranks the ops that send a gradient to a tensor. Each op's operands are gone through once."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._facts: dict[int, tuple[bool, bool, list[tuple[float, int]]]] = {}
+        #: For each row that has no gradient, the likeliest of the ops after it that have one.
+        self._behind: dict[int, int | None] = {}
+        for i in reversed(range(len(flow.nodes))):
+            if flow.bwd[i] is None:
+                self._behind[i] = self.likeliest(i)
+
+    def likeliest(self, index: int) -> int | None:
+        readers = _readers(self._flow, index)
+        direct = [r for r in readers if r not in self._behind]
+        behind = [op for r in reversed(readers) if (op := self._behind.get(r)) is not None]
+        return max(direct + behind, key=lambda r: self.suspicion(r, index), default=None)
+
+    def suspicion(self, reader: int, operand: int) -> _Suspicion:
+        flow, node, arrived = self._flow, self._flow.nodes[reader], self._flow.bwd[reader]
+        assert arrived is not None
+        if reader not in self._facts:
+            sizes = {(s.abs_max, p) for p in node.producers if (s := flow.fwd[p]) and s.finite}
+            self._facts[reader] = (
+                reader in flow.custom_functions or bool(backward_trap(flow, reader)),
+                any(is_bad(flow.fwd[i]) for i in (reader, *node.producers)),
+                nlargest(2, sizes),
+            )
+        trapped, spoiled, largest = self._facts[reader]
+        bound = arrived.mean_abs * arrived.numel * flow.trace.loss_scale
+        if op_name(node) not in ("add", "sub"):
+            bound *= next((size for size, other in largest if other != operand), 1)
+        return _Suspicion(is_bad(arrived), trapped, spoiled, bound)
+
+
+def _made_by(flow: Flow, index: int, reader: int | None, suspects: _Suspects) -> Origin:
     """The gradient of `index` is not finite, though that of each op that read it is."""
     node = flow.nodes[index]
-    if flow.hides_after(index):
+    if index in flow.hidden_readers:
         return Origin(Cause.UNSEEN_BACKWARD, index, index)
-    if index in flow.trace.roots:
+    if index in flow.roots:
         return Origin(Cause.OUTSIDE, index, index)
-    if not readers:
+    if reader is None:
         return Origin(Cause.RECEIVED, index, index)
-
-    def suspicion(reader: int) -> tuple[bool, bool, float]:
-        operands = (reader, *flow.nodes[reader].producers)
-        spoiled = any(is_bad(flow.fwd[i]) for i in operands)
-        trapped = bool(backward_trap(flow, reader) or custom_function(flow, reader))
-        return trapped, spoiled, _largest_gradient(flow, reader, index)
-
-    reader = max(readers, key=suspicion)
-    trapped, spoiled, largest = suspicion(reader)
     if flow.nodes[reader].op == "compiled":
         return Origin(Cause.UNSEEN_BACKWARD, reader, index)
+    _, trapped, spoiled, bound = suspects.suspicion(reader, index)
     limit = min(_largest(node), _largest(flow.nodes[reader]))
-    if node.kind == "parameter" and not (trapped or spoiled or largest >= limit):
+    if node.kind == "parameter" and not (trapped or spoiled or bound >= limit):
         return Origin(Cause.RECEIVED, index, index)
     return Origin(Cause.BACKWARD, reader, index)
 
 
 def _largest(node: Node) -> float:
     return FORMATS.get(node.dtype, FORMATS["float32"]).max
-
-
-def _largest_gradient(flow: Flow, reader: int, index: int) -> float:
-    """A rough bound on what the reader's backward can send to one of its operands."""
-    arrived = flow.bwd[reader]
-    assert arrived is not None
-    bound = arrived.mean_abs * arrived.numel * flow.trace.loss_scale
-    if op_name(flow.nodes[reader]) not in ("add", "sub"):
-        others = (flow.fwd[p] for p in flow.nodes[reader].producers if p != index)
-        bound *= max((s.abs_max for s in others if s is not None and s.finite), default=1)
-    return bound
-
-
-def custom_function(flow: Flow, index: int) -> str:
-    """The name of the user's own `autograd.Function` whose result this is, or ""."""
-    labels = (n.label for n in flow.trace.graph.nodes if n.row == index and n.kind == "function")
-    return next((label[:-8] for label in labels if label.endswith("Backward")), "")

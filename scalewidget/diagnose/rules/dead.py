@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 from ...data.finding import Finding
 from ...data.stats import Stats
@@ -20,7 +21,8 @@ SATURATES = {"tanh": 4, "sigmoid": 8, "erf": 4, "hardsigmoid": 4}
 #: Below these inputs the slope is under about 0.001.
 FLAT_BELOW = {"relu": 0, "gelu": -4, "hardswish": -3, "silu": -9, "mish": -9}
 FLAT_BELOW |= dict.fromkeys(("elu", "selu", "celu", "softplus"), -7)
-#: For ops whose limits or gates can't be seen: the most gradient that counts as none, as a share.
+#: A trace lacks the limits of a clamp and the gates of a fused RNN. Those ops are stuck if they
+#: pass on no more than this share of the gradient that reaches them.
 BLOCKED_GAIN = 1e-6
 _GATED = frozenset(
     {"clamp", "clip", "clamp_min", "clamp_max", "hardtanh", "relu6", "threshold"}
@@ -33,7 +35,7 @@ ONE_HOT = 0.999
 _WATCHED = {*SATURATES, *FLAT_BELOW, *_GATED, "softmax"}
 
 
-def findings(flow: Flow) -> list[Finding]:
+def findings(flow: Flow) -> Iterator[Finding]:
     watched = [
         i
         for i, node in enumerate(flow.nodes)
@@ -45,23 +47,54 @@ def findings(flow: Flow) -> list[Finding]:
     ]
     stuck = {i for i in watched if _is_stuck(flow, i)}
     if not stuck:
-        return []
-    # A recurrent cell is dead only if it is so at nearly every call.
+        return
+    # Calls of one line of code on the results of the same weights, as in a recurrent cell, are
+    # judged together: they are dead only if nearly all of them are stuck.
+    layers = _nearest_layers(flow)
     sites: dict[object, list[int]] = {}
     for i in watched:
         node = flow.nodes[i]
-        site = node.module, node.op, node.source, *flow.feeding_parameters(i)
+        site = node.module, node.op, node.source, layers[i]
         sites.setdefault(site, []).append(i)
-    found: dict[str, Finding] = {}
+    modules: set[str] = set()
     for calls in sites.values():
         dead = [i for i in calls if i in stuck]
         sizes = {i: math.prod(flow.nodes[i].shape) for i in calls}
         if sum(sizes[i] for i in dead) < max(MIN_ELEMENTS, STUCK_SHARE * sum(sizes.values())):
             continue
         node = flow.nodes[dead[0]]
-        if not (found and is_zero(flow.fwd[node.producers[0]])):  # starved by an earlier one
-            found.setdefault(node.module, _finding(flow, dead[0]))
-    return list(found.values())
+        # An input that is all zero is put down to the dead activation that came before.
+        if node.module not in modules and not (modules and is_zero(flow.fwd[node.producers[0]])):
+            modules.add(node.module)
+            yield _finding(flow, dead[0])
+
+
+def _nearest_layers(flow: Flow) -> list[int]:
+    """For each node, a number that is the same for nodes with the same `_feeding_parameters`."""
+    distances: list[float] = []
+    labels: list[int] = []
+    groups: dict[tuple[int, ...], int] = {}
+    for i, node in enumerate(flow.nodes):
+        nearest = min((distances[p] for p in node.producers), default=math.inf)
+        group = tuple({labels[p]: None for p in node.producers if distances[p] == nearest})
+        if node.kind == "parameter":
+            nearest, group = -1, (i,)
+        elif nearest == math.inf:
+            group = ()
+        distances.append(nearest + 1)
+        labels.append(group[0] if len(group) == 1 else groups.setdefault(group, i))
+    return labels
+
+
+def _feeding_parameters(flow: Flow, index: int) -> list[int]:
+    """The parameters of the nearest op before this one that has any."""
+    seen, frontier = {index}, {index}
+    while frontier:
+        frontier = {p for i in frontier for p in flow.nodes[i].producers} - seen
+        seen |= frontier
+        if found := [i for i in frontier if flow.nodes[i].kind == "parameter"]:
+            return found
+    return []
 
 
 def _is_stuck(flow: Flow, index: int) -> bool:
@@ -91,7 +124,7 @@ def _finding(flow: Flow, index: int) -> Finding:
     given = flow.fwd[node.producers[0]]
     assert given is not None
     state = "is all zero" if is_zero(result) else "is saturated"
-    feeders = [(s.abs_max, p, s) for p in flow.feeding_parameters(index) if (s := flow.fwd[p])]
+    feeders = [(s.abs_max, p, s) for p in _feeding_parameters(flow, index) if (s := flow.fwd[p])]
     advice = "Normalise its input"
     if feeders:
         _, largest, stats = max(feeders)

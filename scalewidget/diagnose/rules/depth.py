@@ -25,7 +25,7 @@ MIN_LAYERS = 4
 FIRST_SHARE = 0.1
 #: One op is named if it makes this share of the change, on a log scale.
 CLIFF_SHARE = 0.5
-#: It is looked for between layers whose gradients differ by this share.
+#: That op is looked for only between neighbouring layers that make this share of the change.
 STEP_SHARE = 0.1
 
 
@@ -54,8 +54,9 @@ def _findings(flow: Flow, vanishes: bool) -> list[Finding]:
     change = f"The gradient {verb} {number(factor)}× from the last layer to the first"
     # The envelope ignores branches whose gradient is smaller than that of the trunk.
     envelope = [*accumulate(norms, max)] if vanishes else [*accumulate(norms[::-1], max)][::-1]
+    passed = _passed_on(flow)
     gains = {
-        i: _gain(flow, i, vanishes)
+        i: _gain(_gradient(flow, i), passed[i], vanishes)
         for (first, last), ends in zip(pairwise(rows), pairwise(envelope), strict=True)
         if max(ends) >= min(ends) * factor**STEP_SHARE
         for i in range(first + 1, last + 1)
@@ -85,18 +86,19 @@ def _gradient(flow: Flow, index: int) -> float:
     return stats.rms * math.sqrt(stats.finite) if stats is not None and stats.finite else 0.0
 
 
-def _gain(flow: Flow, index: int, vanishes: bool) -> float:
+def _passed_on(flow: Flow) -> list[float]:
+    """For each op, the largest gradient among its operands that are not parameters."""
+    passed: list[float] = []
+    for node in flow.nodes:
+        operands = (p for p in node.producers if flow.nodes[p].kind != "parameter")
+        # Rows that have no gradient, such as the ops inside a custom Function, are looked through.
+        norms = (passed[p] if flow.bwd[p] is None else _gradient(flow, p) for p in operands)
+        passed.append(max(norms, default=0.0))
+    return passed
+
+
+def _gain(arrived: float, passed: float, vanishes: bool) -> float:
     """How much one op's backward shrinks, or grows, the gradient."""
-    arrived, passed = _gradient(flow, index), 0.0
-    stack, seen = [index], set()
-    while stack:
-        for p in flow.nodes[stack.pop()].producers:
-            if flow.nodes[p].kind == "parameter" or p in seen:
-                continue
-            seen.add(p)
-            passed = max(passed, _gradient(flow, p))
-            if flow.bwd[p] is None:  # inside a custom Function
-                stack.append(p)
     if not arrived or not passed:
         return 0.0
     return arrived / passed if vanishes else passed / arrived

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from ...data.finding import Finding
 from ...data.formats import FORMATS
 from ...data.masks import masks
+from ...data.stats import Stats
 from ..flow import Flow, is_zero, op_name
 from ..wording import at_node, line, named, number, percent
 
@@ -94,11 +95,17 @@ def _flushed(flow: Flow) -> Finding | None:
     for weight, results in flow.layers.items():
         for i in results:
             layers.setdefault((weight, flow.nodes[i].dtype), []).append(i)
+    # A gradient that is all zero can't show whether it was small. The first one after it, along
+    # the first readers, that has other values stands in for it.
+    witnesses = list(flow.bwd)
+    for i in reversed(range(len(witnesses))):
+        if is_zero(witnesses[i]) and (readers := flow.consumers[i]):
+            witnesses[i] = witnesses[readers[0]]
     flushed = [
         calls[-1]
         for calls in layers.values()
-        if any(_is_flushed(flow, i) for i in calls)
-        and all(_is_flushed(flow, i) or is_zero(flow.bwd[i]) for i in calls)
+        if any(_is_flushed(flow, i, witnesses[i]) for i in calls)
+        and all(_is_flushed(flow, i, witnesses[i]) or is_zero(flow.bwd[i]) for i in calls)
     ]
     if not flushed:
         return None
@@ -117,15 +124,11 @@ def _flushed(flow: Flow) -> Finding | None:
     return at_node(KIND, "warning", flow.trace, flushed[-1], "bwd", message)
 
 
-def _is_flushed(flow: Flow, index: int) -> bool:
+def _is_flushed(flow: Flow, index: int, witness: Stats | None) -> bool:
     fmt, stats = _JUDGED.get(flow.nodes[index].dtype), flow.bwd[index]
     if fmt is None or stats is None or not stats.zeros >= FLUSHED_SHARE * stats.numel > 0:
         return False
-    # Where nothing is left, the nearest gradient that has anything tells whether it was small.
-    while is_zero(stats) and (readers := flow.consumers[index]):
-        index = readers[0]
-        stats = flow.bwd[index]
-    if stats is None or not (nonzero := stats.finite - stats.zeros):
+    if witness is None or not (nonzero := witness.finite - witness.zeros):
         return False
-    typical = stats.rms * math.sqrt(stats.finite / nonzero) * flow.trace.loss_scale
+    typical = witness.rms * math.sqrt(witness.finite / nonzero) * flow.trace.loss_scale
     return typical <= FLUSHED_STEPS * fmt.smallest_subnormal
