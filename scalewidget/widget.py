@@ -19,8 +19,8 @@ from .run import Run
 from .storage.folder import as_path
 from .tracker import Tracker
 from .views.dashboard import Dashboard
-from .views.feed import Feed
-from .views.pair import PairFeed, pair_summary
+from .views.feed import Feed, Feeds
+from .views.pair import pair_summary
 from .views.publisher import Publisher
 
 if TYPE_CHECKING:
@@ -163,7 +163,9 @@ class ScaleWidget(Dashboard):
         super().__init__(run._data, **traits)
         other = self._other
         feed = (
-            PairFeed(run._data, other._data) if other else Feed(run._data, run._diagnosis.findings)
+            Feeds([Feed(run._data), Feed(other._data)])
+            if other
+            else Feed(run._data, run._diagnosis.findings)
         )
         self._publisher = Publisher(feed, self._deliver, self._charge)
         self._publisher.snapshot()

@@ -18,8 +18,10 @@ export function Controls({ store, panel }: { store: Store; panel: string }) {
     <div class="sw-toolbar sw-controls">
       <Tabs store={store} panel={panel} />
       <HelpButton store={store} />
-      {(store.trace.value || view === "training") && <Search store={store} />}
-      {store.trace.value && <Pickers store={store} />}
+      <div class="sw-pickers">
+        {(store.trace.value || view === "training") && <Search store={store} />}
+        {store.trace.value && <Pickers store={store} />}
+      </div>
     </div>
   );
 }

@@ -7,6 +7,7 @@ import { GraphView } from "../graph/GraphView";
 import { Inspector } from "../inspector/Inspector";
 import { ScalesView } from "../scales/ScalesView";
 import type { Store } from "../state/store";
+import { StepPicker } from "../training/StepPicker";
 import { TrainingView } from "../training/TrainingView";
 import { uniqueId } from "../ui/uniqueId";
 import { Controls } from "./Controls";
@@ -27,7 +28,7 @@ export function Shell({ store }: { store: Store }) {
       <Notices store={store} />
       <FirstUse store={store} />
       <Controls store={store} panel={panel} />
-      {view !== "training" && <StepBar store={store} />}
+      {view === "training" ? <StepPicker store={store} /> : <StepBar store={store} />}
       <Banner store={store} />
       <div class="sw-body">
         <div class="sw-stage" id={panel} role="tabpanel" aria-label={view}>

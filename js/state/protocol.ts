@@ -28,6 +28,8 @@ export const DIRECTIONS: readonly Direction[] = ["fwd", "bwd"];
 export const LOSS_MODULE = "(loss)";
 export const MARK_NAN = 1;
 export const MARK_INF = 2;
+/** Set beside `MARK_INF` if the infinity is negative. */
+export const MARK_NEGATIVE = 4;
 
 export interface Finding {
   kind: string;
@@ -39,6 +41,21 @@ export interface Finding {
   op: string | null;
   direction: Direction | null;
   rank: number | null;
+}
+
+/** A row of Python's table of metrics, `scalewidget/data/metrics.py`, which explains the fields. */
+export interface MetricFacts {
+  name: string;
+  label: string;
+  cadence: "step" | "capture";
+  axis: "log" | "linear" | null;
+  unit: "bytes" | "seconds" | null;
+}
+
+/** All that was held of the run is dropped. */
+export interface StartFrame {
+  type: "start";
+  metrics: MetricFacts[];
 }
 
 export interface StatusFrame {
@@ -55,6 +72,8 @@ export interface StatusFrame {
   interval: number | null;
   step: number | null;
   traceSteps: number[];
+  /** The first step of each job that went on with this run after another had ended. */
+  restarts?: number[];
   notices: string[];
   findings: Finding[];
 }
@@ -132,10 +151,10 @@ export interface HistogramFrame {
   counts: Float64Array;
 }
 
-export type Frame = (StatusFrame | StructureFrame | TraceFrame | SeriesFrame | HistogramFrame) & {
-  /** It is of the run that the first is compared with. */
-  other?: boolean;
-};
+type Body = StartFrame | StatusFrame | StructureFrame | TraceFrame | SeriesFrame | HistogramFrame;
+
+/** `run` is the index of the frame's run among those that are compared. */
+export type Frame = Body & { run: number };
 
 const ARRAYS = {
   uint8: Uint8Array,
@@ -157,5 +176,5 @@ export function decode(frame: DataView | Uint8Array): Frame {
     header[name] = array;
     offset += Math.ceil(array.byteLength / 8) * 8;
   }
-  return flags & 2 ? { ...header, other: true } : header;
+  return { ...header, run: flags >> 1 };
 }

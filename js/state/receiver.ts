@@ -1,9 +1,10 @@
-/** Turns numbered snapshots and increments into a `Run`. */
+/** Turns numbered snapshots and increments into runs. */
 import { decode, type Update } from "./protocol";
 import { apply, EMPTY_RUN, emptied, type Run } from "./run";
 
 export class Receiver {
-  run: Run = EMPTY_RUN;
+  /** By their index on the wire. */
+  runs: readonly Run[] = [];
   private seq = 0;
   /** Whether an update has been missed since the last snapshot. */
   private behind = false;
@@ -13,10 +14,16 @@ export class Receiver {
   /** `resync` is called once for each gap, to ask for a snapshot. */
   constructor(private readonly resync: () => void = () => {}) {}
 
+  /** The first run, joined to the one that it is compared with. */
+  get run(): Run {
+    const [first = EMPTY_RUN, other] = this.runs;
+    return other ? { ...first, other } : first;
+  }
+
   snapshot(update: Update): void {
     if (update.seq <= this.seq && !this.behind) return;
     this.behind = false;
-    this.advance(emptied(this.run), update);
+    this.advance(this.runs.map(emptied), update);
     if (this.latest) this.increment(this.latest);
   }
 
@@ -27,11 +34,15 @@ export class Receiver {
       this.resync();
     }
     this.latest = update;
-    this.advance(this.run, update);
+    this.advance(this.runs, update);
   }
 
-  private advance(from: Run, { seq, frames }: Update): void {
-    this.run = frames.map(decode).reduce(apply, from);
+  private advance(from: readonly Run[], { seq, frames }: Update): void {
+    const runs = [...from];
+    for (const frame of frames.map(decode)) {
+      runs[frame.run] = apply(runs[frame.run] ?? EMPTY_RUN, frame);
+    }
+    this.runs = runs;
     this.seq = seq;
   }
 }

@@ -1,10 +1,12 @@
 /** A run as the browser holds it: an immutable value that frames advance. */
-import type { Frame, HistogramFrame, StatusFrame } from "./protocol";
+import type { Frame, HistogramFrame, MetricFacts, StatusFrame } from "./protocol";
 import { type Table, updateTable } from "./table";
 import { readStructure, readTrace, type Structure, type Trace } from "./trace";
 
 export interface Run {
   status: StatusFrame | null;
+  /** Python's table of metrics, by name, in the order of their charts. */
+  metrics: ReadonlyMap<string, MetricFacts>;
   structures: ReadonlyMap<string, Structure>;
   /** In step order. */
   traces: readonly Trace[];
@@ -13,12 +15,13 @@ export interface Run {
   layers: ReadonlyMap<string, Table>;
   /** Histograms that the user logged, by name, in step order. */
   histograms: ReadonlyMap<string, readonly HistogramFrame[]>;
-  /** In a comparison, run B. */
+  /** In a comparison, the second run. */
   other?: Run;
 }
 
 export const EMPTY_RUN: Run = {
   status: null,
+  metrics: new Map(),
   structures: new Map(),
   traces: [],
   model: new Map(),
@@ -27,16 +30,14 @@ export const EMPTY_RUN: Run = {
 };
 
 /** Where a snapshot starts from. Structures stay, so that nothing is laid out again. */
-export function emptied(run: Run): Run {
-  const { structures, other } = run;
-  return { ...EMPTY_RUN, structures, ...(other && { other: emptied(other) }) };
+export function emptied({ structures }: Run): Run {
+  return { ...EMPTY_RUN, structures };
 }
 
 export function apply(run: Run, frame: Frame): Run {
-  if (frame.other) {
-    return { ...run, other: apply(run.other ?? EMPTY_RUN, { ...frame, other: false }) };
-  }
   switch (frame.type) {
+    case "start":
+      return { ...emptied(run), metrics: new Map(frame.metrics.map((one) => [one.name, one])) };
     case "structure": {
       if (run.structures.has(frame.key)) return run;
       return { ...run, structures: new Map(run.structures).set(frame.key, readStructure(frame)) };

@@ -44,6 +44,7 @@ export function Chart({ state, spec }: Props) {
     () => (onScreen ? pictureOf(spec, { range, log, smoothing, tickCount, skipped }) : null),
     [onScreen, spec, range, log, smoothing, tickCount, skipped],
   );
+  const box = plotBox(width, height, picture?.ticks ?? []);
   useFrame(() => {
     if (!picture || !host.current || !width || !height) return;
     plot.current ??= new Plot(host.current);
@@ -60,16 +61,6 @@ export function Chart({ state, spec }: Props) {
           {spec.title}
         </span>
         {!listed && first && <Value state={state} spec={spec} line={first} />}
-        <button
-          type="button"
-          class="sw-chart-axis"
-          aria-pressed={log}
-          aria-label={`Log axis for ${spec.title}`}
-          title={log ? "Switch to a linear axis" : "Switch to a log axis"}
-          onClick={() => setIn(state.log, spec.key, !log)}
-        >
-          {log ? "log" : "linear"}
-        </button>
       </figcaption>
       <div class="sw-chart-keys">
         <div class="sw-chart-notes">
@@ -83,6 +74,19 @@ export function Chart({ state, spec }: Props) {
               {FLAGS[flag].glyph} {FLAGS[flag].label}
             </span>
           ))}
+          {state.restarts.value.some((step) => step > range[0] && step < range[1]) && (
+            <span data-flag="restart">┊ restart</span>
+          )}
+          <button
+            type="button"
+            class="sw-chart-axis"
+            aria-pressed={log}
+            aria-label={`Log axis for ${spec.title}`}
+            title={log ? "Switch to a linear axis" : "Switch to a log axis"}
+            onClick={() => setIn(state.log, spec.key, !log)}
+          >
+            {log ? "log" : "linear"} axis
+          </button>
         </div>
         {listed &&
           spec.lines.map((line) => (
@@ -100,30 +104,30 @@ export function Chart({ state, spec }: Props) {
       </div>
       <div class="sw-chart-area" ref={area}>
         <div class="sw-chart-plot" ref={host} />
-        <StepOverlay
-          state={state}
-          box={plotBox(width, height, picture?.ticks ?? [])}
-          range={range}
-        />
+        <StepOverlay state={state} box={box} range={range} restarts={state.restarts.value} />
       </div>
     </figure>
   );
 }
 
-/** A line's value at the cursor, else at the picked step, else its latest. */
+/** A line's value at the step that the view shows. Failing that, its nearest, with that step. */
 function Value({ state, spec, line }: Props & { line: Line }) {
-  const step = state.cursor.value ?? state.store.step.value;
+  const step = state.shownStep.value;
   const { rows } = seriesOf(line.table, line.name);
-  const row = step === null ? rows.at(-1) : rows[nearestRow(rows, step)];
+  const row = rows[nearestRow(rows, step)];
   if (!row) return null;
   const column = line.table.columns.get(line.name) ?? -1;
-  // The step under way may not have all its values yet.
-  const finished = state.extent.value[1] - 1.5;
-  const elsewhere = step === null ? row.last < finished : step < row.first || step > row.last;
+  // Beside the inspector's capture, no step is named for the charts, so each names its own.
+  const named = state.store.view.value === "training" && row.first === step && row.last === step;
   return (
     <span class="sw-chart-value" title={stepsText(row)} data-step={row.last}>
       {cellText(row, column, spec.unit)}
-      {elsewhere && <small> at {row.first}</small>}
+      {!named && (
+        <small>
+          {" at "}
+          <span data-steps={row.first < row.last}>{stepsText(row).replace(/^steps? /, "")}</span>
+        </small>
+      )}
     </span>
   );
 }

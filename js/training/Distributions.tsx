@@ -15,7 +15,8 @@ export function Distributions({ state }: { state: TrainingState }) {
   const { traces, histograms } = state.sideRun.value;
   const focus = state.focus.value;
   const names = [...histograms.keys()];
-  const chosen = state.histogram.value ?? (traces.length ? null : (names[0] ?? null));
+  const wanted = names.find((name) => name === state.histogram.value);
+  const chosen = wanted ?? (traces.length ? null : (names[0] ?? null));
   const logged = chosen === null ? undefined : histograms.get(chosen);
   const strips = useMemo(() => {
     if (logged) return [{ title: "count", color: 2, slices: logged.map(loggedSlice) }];
@@ -27,7 +28,7 @@ export function Distributions({ state }: { state: TrainingState }) {
   }, [logged, traces, focus]);
   if (!traces.length && !names.length) return null;
 
-  const subject = `|x| in ${focus || "the whole model"}`;
+  const subject = `|x| by captured step, in ${focus || "the whole model"}`;
   return (
     <section class="sw-distributions" aria-label="Distribution over time">
       <div class="sw-training-bar">
@@ -36,7 +37,7 @@ export function Distributions({ state }: { state: TrainingState }) {
           <select
             class="sw-select"
             aria-label="Distribution"
-            value={chosen === null ? -1 : names.indexOf(chosen)}
+            value={!logged ? -1 : names.indexOf(chosen ?? "")}
             onChange={(event) => {
               state.histogram.value = names[Number(event.currentTarget.value)] ?? null;
             }}

@@ -5,10 +5,10 @@ import { lineage, parentOf } from "../state/paths";
 import type { Table } from "../state/table";
 import { useSize } from "../ui/useSize";
 import { type Box, begin, px, useFrame } from "./canvas";
-import { BUILT_IN } from "./catalog";
+import { factsOf } from "./catalog";
 import { inkAt, rampPixels, rampStops } from "./colors";
 import { HeatLegend } from "./HeatLegend";
-import { Bands, firstValues, gridOf, scaleOf } from "./heat";
+import { Bands, firstValues, gridOf, hasNegatives, scaleOf } from "./heat";
 import type { Layer } from "./layers";
 import { LABEL_HEIGHT, labelWidth, paintCells, paintLabels } from "./paintHeatmap";
 import { cellText, stepsText } from "./readout";
@@ -42,26 +42,34 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
   const count = crowded && !state.fit.value ? Math.floor(room / SCROLLED_ROW) : layers.length;
   const start = Math.min(Math.round(scrolled.value / SCROLLED_ROW), layers.length - count);
   const shown = useMemo(() => layers.slice(start, start + count), [layers, start, count]);
-  const squeezed = crowded && state.fit.value;
+  const squeezed = crowded && state.fit.value ? room : null;
   const labels = useMemo(() => labelWidth(layers, squeezed), [layers, squeezed]);
-  const left = Math.round(Math.min(width * (squeezed ? 0.25 : 0.38), labels));
+  const left = Math.round(Math.min(width * 0.5, labels));
   const box: Box = {
     ...{ left, top: MARGIN.top, width: Math.max(Math.floor(width - left - MARGIN.right), 1) },
     height: Math.min(room, count * TALLEST_ROW),
   };
 
   const [range, relative, theme] = [state.range.value, state.relative.value, store.theme.value];
-  const bases = useMemo(() => (relative ? firstValues(table) : null), [relative, table]);
+  const { axis, cadence } = factsOf(state.sideRun.value, metric);
+  const signed = hasNegatives(table);
+  const linear = signed || (axis === "linear" && !relative);
+  const centred = signed || relative;
+  const bases = useMemo(() => (relative ? firstValues(table, linear) : null), [relative, table]);
   const bandCount = Math.min(count, Math.floor(box.height));
-  const bands = useMemo(() => new Bands(shown, bandCount, bases), [shown, bandCount, `${bases}`]);
-  const end = BUILT_IN.get(metric)?.sparse ? state.extent.value[1] : 0;
-  const grid = useMemo(
-    () => gridOf(table.rows, bands, range, box.width, end),
-    [table, bands, ...range, box.width, end],
+  const bands = useMemo(
+    () => new Bands(shown, bandCount, bases, linear),
+    [shown, bandCount, linear, `${bases}`],
   );
-  const scale = useMemo(() => scaleOf(grid, relative), [grid]);
-  const stops = rampStops(relative, theme);
-  const ramp = useMemo(() => rampPixels(stops), [relative, theme]);
+  const end = cadence === "capture" ? state.extent.value[1] : 0;
+  const restarts = state.sideRun.value.status?.restarts ?? [];
+  const grid = useMemo(
+    () => gridOf(table.rows, bands, range, box.width, end, restarts),
+    [table, bands, ...range, box.width, end, `${restarts}`],
+  );
+  const scale = useMemo(() => scaleOf(grid, centred), [grid, centred]);
+  const stops = rampStops(centred, theme);
+  const ramp = useMemo(() => rampPixels(stops), [centred, theme]);
 
   // A selection inside a closed module shows on that module's row.
   const focus = state.focus.value;
@@ -79,7 +87,7 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
     const context = begin(canvas.current, width, height);
     paintCells(context, box, grid, scale.range ?? [0, 1], ramp);
     paintLabels(context, box, shown, selected - start, range, inkAt(canvas.current, theme));
-  }, [grid, width, height, selected, theme]);
+  }, [grid, scale, width, height, left, selected, theme]);
 
   const rowAt = ({ clientY }: MouseEvent): number | null => {
     const y = clientY - (sheet.current?.getBoundingClientRect().top ?? 0) - box.top;
@@ -107,6 +115,7 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
 
   return (
     <>
+      <HeatLegend {...{ state, scale, stops, crowded, linear }} rows={layers.length} />
       <div
         class="sw-heatmap-scroll"
         ref={scroller}
@@ -138,29 +147,27 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
           >
             <canvas ref={canvas} />
             <StepOverlay
-              {...{ state, box, range }}
+              {...{ state, box, range, restarts }}
               onPick={(event) => choose(shown[rowAt(event) ?? -1], false)}
             />
-            <Hover {...{ state, metric, table, box, pointer }} layers={shown} />
+            <Hover {...{ state, metric, table, bands, box, pointer }} layers={shown} />
           </div>
         </div>
       </div>
-      <HeatLegend {...{ state, scale, stops, crowded }} rows={layers.length} />
     </>
   );
 }
 
 /** Kept apart so that a moving pointer redraws nothing else. */
-function Hover(props: Props & { box: Box; pointer: Signal<number | null> }) {
-  const { state, table, layers, box, pointer } = props;
+function Hover(props: Props & { bands: Bands; box: Box; pointer: Signal<number | null> }) {
+  const { state, table, layers, bands, box, pointer } = props;
   const index = pointer.value ?? -1;
   const layer = layers[index];
   if (!layer) return null;
-  const step = state.cursor.value;
-  const row = step === null ? table.rows.at(-1) : table.rows[nearestRow(table.rows, step)];
+  const row = table.rows[nearestRow(table.rows, state.shownStep.value)];
   if (!row) return null;
-  const size = (at: number) => (row.marks[at] ? Infinity : Math.abs(row.high[at] || 0));
-  const column = layer.columns.reduce((a, b) => (size(b) > size(a) ? b : a));
+  const column = bands.strongest(row, layer.columns);
+  const { unit } = factsOf(state.sideRun.value, props.metric);
   const height = box.height / layers.length;
   const top = box.top + index * height;
   const place = px({ left: box.left, top: top > 62 ? top - 6 : top + height + 6 });
@@ -174,7 +181,7 @@ function Hover(props: Props & { box: Box; pointer: Signal<number | null> }) {
       >
         <b>{layer.name}</b>
         <div>
-          {stepsText(row)} · {cellText(row, column) || "no value"}
+          {stepsText(row)} · {cellText(row, column, unit) || "no value"}
           {table.names[column] !== layer.name && `, the largest inside, in ${table.names[column]}`}
         </div>
       </div>

@@ -7,28 +7,33 @@ interface Props {
   state: TrainingState;
   scale: Scale;
   stops: string[];
+  linear: boolean;
   rows: number;
   /** Whether there are more rows than can be labelled. */
   crowded: boolean;
 }
 
 /** The colour ramp with its ends, the marks in sight, and the choice to fit the rows or scroll. */
-export function HeatLegend({ state, scale, stops, rows, crowded }: Props) {
+export function HeatLegend({ state, scale, stops, linear, rows, crowded }: Props) {
   const { range, clipped, codes } = scale;
-  const end = (level: number, beyond: string | false) =>
-    `${beyond || ""}${state.relative.value ? "×" : ""}${formatNumber(2 ** level)}`;
+  const relative = state.relative.value;
+  const end = (level: number, beyond: string | false) => {
+    const sign = !relative ? "" : !linear ? "×" : level > 0 ? "+" : "";
+    return `${beyond || ""}${sign}${formatNumber(linear ? level : 2 ** level)}`;
+  };
   return (
     <div class="sw-heatmap-legend">
       {range && (
         <span
           class="sw-heatmap-ramp"
-          title="A log scale. Where cells share a pixel, the largest shows."
+          title="Where cells share a pixel, the one of the largest size shows."
         >
           {end(range[0], clipped[0] && "≤ ")}
           <i style={{ background: `linear-gradient(to right, ${stops.join()})` }} />
           {end(range[1], clipped[1] && "≥ ")}
         </span>
       )}
+      {range && <span>{linear ? "linear" : "log"} scale</span>}
       {CODES.filter(({ code }) => codes.has(code)).map(({ label, color }) => (
         <span key={label} data-flag={label}>
           <i style={{ background: color }} />
@@ -39,13 +44,11 @@ export function HeatLegend({ state, scale, stops, rows, crowded }: Props) {
         <button
           type="button"
           class="sw-button"
-          aria-pressed={state.fit.value}
-          title="Squeeze all rows in, or scroll through them with their labels"
           onClick={() => {
             state.fit.value = !state.fit.value;
           }}
         >
-          Fit {formatInteger(rows)} rows
+          {state.fit.value ? "Name" : "Fit"} all {formatInteger(rows)} rows
         </button>
       )}
     </div>

@@ -4,17 +4,22 @@ import type { Run } from "../state/run";
 import type { Table } from "../state/table";
 import { IconButton, type IconName } from "../ui/Icon";
 import { Select } from "../ui/Select";
-import { BUILT_IN, families } from "./catalog";
+import { factsOf, families, measured } from "./catalog";
 import { matcher } from "./focus";
 import { HeatGrid } from "./HeatGrid";
 import { joinTables } from "./heat";
 import { firstLevels, layersOf, stepLevel, treeOf } from "./layers";
+import { LABEL_HEIGHT } from "./paintHeatmap";
 import type { TrainingState } from "./state";
+
+const COLOURINGS = { value: "value", change: "change since start" };
+/** The panel grows to name this many rows. More are squeezed in, or scrolled through. */
+const NAMED_ROWS = 40;
 
 /** A reader for each per-layer metric, the logged ones included. */
 function sourcesOf(run: Run): Map<string, () => Table> {
   const sources = new Map<string, () => Table>();
-  for (const metric of new Set([...BUILT_IN.keys(), ...run.layers.keys()])) {
+  for (const metric of measured(run)) {
     const table = run.layers.get(metric);
     if (table) sources.set(metric, () => table);
   }
@@ -57,30 +62,34 @@ export function Heatmap({ state }: { state: TrainingState }) {
     return new Set([...expanded, ...holders.map(([path]) => path)]);
   };
   return (
-    <section class="sw-heatmap" aria-label="Layers over time">
+    <section
+      class="sw-heatmap"
+      aria-label="Layers over time"
+      style={{ "--sw-rows": `${Math.min(layers.length, NAMED_ROWS) * LABEL_HEIGHT}px` }}
+    >
       <div class="sw-training-bar">
         <Select
           label="Heatmap metric"
+          caption="By layer"
           value={metric}
           options={Object.fromEntries(
-            Array.from(sources.keys(), (key) => [key, BUILT_IN.get(key)?.title ?? key]),
+            Array.from(sources.keys(), (key) => [key, factsOf(run, key).label]),
           )}
           onChange={(choice) => {
             state.heatMetric.value = choice;
           }}
         />
-        <button
-          type="button"
-          class="sw-button"
-          aria-pressed={state.relative.value}
-          title="Colour each layer by its change since its first value"
-          onClick={() => {
-            state.relative.value = !state.relative.value;
+        <Select
+          label="Heatmap colour"
+          caption="Colour"
+          value={state.relative.value ? "change" : "value"}
+          options={COLOURINGS}
+          onChange={(choice) => {
+            state.relative.value = choice === "change";
           }}
-        >
-          Relative
-        </button>
+        />
         <span class="sw-training-levels">
+          <span class="sw-muted">Rows</span>
           {button("unfold", "Open one level", !!anyClosed, () => stepLevel(layers, expanded, true))}
           {button("fold", "Close one level", !!anyOpen, () => stepLevel(layers, expanded, false))}
           {button("unfoldAll", "Open every module", !!anyClosed, everything)}

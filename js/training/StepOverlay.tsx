@@ -9,13 +9,15 @@ interface Props {
   state: TrainingState;
   box: Box;
   range: Range;
+  /** The first step of each job that went on with the run. */
+  restarts: readonly number[];
   /** Called with each click that was no drag. */
   onPick?: (event: MouseEvent) => void;
 }
 
 const DRAG_PIXELS = 6;
 
-export function StepOverlay({ state, box, range, onPick }: Props) {
+export function StepOverlay({ state, box, range, restarts, onPick }: Props) {
   const drag = useSignal<Range | null>(null);
   const stepAt = (event: MouseEvent): number => {
     const { left, width } = (event.currentTarget as Element).getBoundingClientRect();
@@ -29,7 +31,14 @@ export function StepOverlay({ state, box, range, onPick }: Props) {
   const line = (step: number | null, kind: string) =>
     step !== null &&
     step >= range[0] &&
-    step <= range[1] && <div class={kind} style={{ left: percent(step) }} />;
+    step <= range[1] && (
+      <div
+        key={`${kind}${step}`}
+        class={kind}
+        data-step={Math.ceil(step)}
+        style={{ left: percent(step) }}
+      />
+    );
   const span = drag.value && ([Math.min(...drag.value), Math.max(...drag.value)] as const);
   const dragged = span && ((span[1] - span[0]) / (range[1] - range[0])) * box.width > DRAG_PIXELS;
 
@@ -78,6 +87,7 @@ export function StepOverlay({ state, box, range, onPick }: Props) {
         event.preventDefault();
       }}
     >
+      {restarts.map((step) => line(step - 0.5, "sw-overlay-restart"))}
       {line(state.store.step.value, "sw-overlay-picked")}
       {line(state.cursor.value, "sw-overlay-cursor")}
       {dragged && (

@@ -106,12 +106,12 @@ export function TrainingGuide({ store }: { store: Store }) {
       healthy={[
         "The loss falls, with noise but with no spike that it fails to recover from.",
         "The gradient norm settles early and then stays within about a factor of ten.",
-        "The update ratio, a step's change to the weights over their size, is roughly 0.001 when training from scratch. Fine-tuning is often ten to a hundred times lower.",
+        "The update ratio, a step's change to the weights over their size, is roughly 0.001 when training from scratch, and often far lower in fine-tuning.",
         "Each row of the heatmap keeps its colour or changes slowly. Rows may differ from each other.",
       ]}
       tryFirst={[
         "If a finding is listed above the tabs, click it.",
-        "Set the heatmap's colour to “change since first step” to see which layers move.",
+        "Set the heatmap's colour to “change since start” to see which layers move.",
         "Click a row that stands out. The charts then show that layer, and Scales shows its ops.",
         "Drag across a chart to zoom in, and double-click to see the whole run again.",
       ]}

@@ -19,7 +19,7 @@ import "./layers.css";
 /** A group with more charts than this starts closed, and opens this many at a time. */
 const PAGE = 12;
 
-function hasCharts(run: Run): boolean {
+export function hasCharts(run: Run): boolean {
   // Step 0 is the probe, which is no training.
   const trained = (run.status?.step ?? 0) > 0 && run.model.size + run.layers.size > 0;
   return trained || families(run).size > 0 || run.histograms.size > 0;
@@ -100,7 +100,6 @@ function Section(props: { state: TrainingState; group: Group; searching: boolean
 function Toolbar({ state }: { state: TrainingState }) {
   const { store } = state;
   const [focus, picked, zoom] = [state.focus.value, store.step.value, state.zoom.value];
-  const step = state.cursor.value ?? picked;
   const zoomBy = (factor: number) => {
     const [low, high] = state.range.peek();
     const at = Math.min(Math.max(picked ?? high, low), high);
@@ -123,6 +122,7 @@ function Toolbar({ state }: { state: TrainingState }) {
         />
       </label>
       <span class="sw-training-levels" title="Or drag across a chart; double-click to reset">
+        <span class="sw-muted">Zoom</span>
         <IconButton icon="minus" label="Zoom out" disabled={!zoom} onClick={() => zoomBy(2)} />
         <IconButton icon="plus" label="Zoom in" onClick={() => zoomBy(0.5)} />
         <button
@@ -144,13 +144,14 @@ function Toolbar({ state }: { state: TrainingState }) {
             store.selected.value = null;
           }}
         >
+          <span class="sw-muted">Layer</span>
           <span class="sw-chart-note">
             <bdi>{focus}</bdi>
           </span>
           ✕
         </button>
       )}
-      <span class="sw-training-at">{step === null ? "latest values" : `values at ${step}`}</span>
+      <span class="sw-spacer" />
       {store.run.value.other && <SideSwitch side={state.side} />}
     </div>
   );

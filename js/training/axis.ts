@@ -39,7 +39,7 @@ export function valueAxis(all: readonly (readonly number[])[], log: boolean, cou
   };
   const spare = (max / 4 - min / 4) * PADDING * 4;
   const values = flat
-    ? [Number(max.toPrecision(3))]
+    ? [Number(max.toPrecision(Math.abs(max) >= 1e3 && Math.abs(max) < 1e5 ? 5 : 3))]
     : log && max / min > 8
       ? logTicks([min / 10 ** (span * PADDING), max * 10 ** (span * PADDING)], count)
       : linearTicks([min - spare, max + spare], count);

@@ -1,4 +1,6 @@
-/** Which charts a run gets: the built-in ones, then the logged scalars in groups. */
+/** Which charts a run gets: those in Python's table of metrics, then logged scalars in groups. */
+import { isWithin } from "../state/paths";
+import type { MetricFacts } from "../state/protocol";
 import type { Run } from "../state/run";
 import type { Table } from "../state/table";
 import { nearestColumn } from "./focus";
@@ -10,6 +12,8 @@ export interface Line {
   /** An index for `lineColor`. */
   color: number;
   dashed?: boolean;
+  /** Steps that don't follow on from the step before, so that no line leads to them. */
+  breaks?: readonly number[];
 }
 
 export interface ChartSpec {
@@ -19,8 +23,8 @@ export interface ChartSpec {
   note: string;
   lines: Line[];
   /** The axis to start with; undefined leaves it to the values. */
-  log?: boolean;
-  unit?: "bytes" | "seconds";
+  log?: boolean | undefined;
+  unit?: MetricFacts["unit"];
 }
 
 export interface Group {
@@ -28,38 +32,61 @@ export interface Group {
   charts: ChartSpec[];
 }
 
-type Facts = Pick<ChartSpec, "title" | "log" | "unit"> & { color: number; sparse?: boolean };
+/** These are drawn on other charts: as a second line, and as flags. */
+const UNCLIPPED = "grad_norm_unclipped";
+const SKIPPED = "skipped";
+/** Colours go by a metric's place in the table. Grouped metrics are all grey. */
+const COLORS = [0, 1, 7, 0, 2, 4, 3, 5, 6];
+const GREY = 7;
+const MOST_LINES = 6;
 
-/** In the order of their charts. Sparse metrics exist only on captured steps. */
-export const BUILT_IN: ReadonlyMap<string, Facts> = new Map<string, Facts>([
-  ["loss", { title: "Loss", color: 0 }],
-  ["grad_norm", { title: "Gradient norm", color: 1, log: true }],
-  ["grad_norm_unclipped", { title: "Unclipped gradient norm", color: 7, log: true }],
-  ["weight_norm", { title: "Weight norm", color: 0, log: true }],
-  ["update_ratio", { title: "Update ratio", color: 2, log: true, sparse: true }],
-  ["activation_rms", { title: "Activation RMS", color: 4, log: true, sparse: true }],
-  ["lr", { title: "Learning rate", color: 3, log: false }],
-  ["loss_scale", { title: "Loss scale", color: 5, log: true }],
-  ["system/step_time", { title: "Step time", color: 7, log: false, unit: "seconds" }],
-  ["system/memory", { title: "Memory", color: 7, log: false, unit: "bytes" }],
-  ["system/batch_size", { title: "Batch size", color: 7, log: false }],
-]);
+/** A metric that Python's table doesn't list goes by its name. */
+export function factsOf(run: Run, name: string): MetricFacts {
+  return run.metrics.get(name) ?? { name, label: name, cadence: "step", axis: null, unit: null };
+}
 
-/** The chart of a built-in metric for a layer, or for the nearest module around it that has it. */
+/** Restarts, and the step after the probe, whose batch was not one of training's. */
+export function breaksOf({ status, traces }: Run): number[] {
+  return [...(traces[0]?.origin === "probe" ? [1] : []), ...(status?.restarts ?? [])];
+}
+
+/** The metrics that have a row in the table or values by layer, in the order of their charts. */
+export function measured(run: Run): string[] {
+  return [...new Set([...run.metrics.keys(), ...run.layers.keys()])];
+}
+
+/**
+ * A metric's chart for a layer, or for the nearest module around it that has it, or for the whole
+ * model. If none of them has it, the chart has a line for each layer inside that does.
+ */
 export function builtInChart(run: Run, metric: string, focus: string): ChartSpec | null {
-  const facts = BUILT_IN.get(metric);
-  const name = nearestColumn(run.layers.get(metric), focus);
+  const { label: title, axis, unit } = factsOf(run, metric);
+  const chart = { key: metric, title, unit, log: axis ? axis === "log" : undefined };
+  const [layers, breaks] = [run.layers.get(metric), breaksOf(run)];
+  const name = nearestColumn(layers, focus);
   const tables = name ? run.layers : run.model;
   const table = tables.get(metric);
-  if (!facts || !table) return null;
-  const lines: Line[] = [{ label: facts.title, table, name, color: facts.color }];
-  const unclipped = metric === "grad_norm" && tables.get("grad_norm_unclipped");
-  if (unclipped && differ(table, unclipped, name)) {
-    lines[0] = { label: "clipped", table, name, color: facts.color };
-    lines.push({ label: "unclipped", table: unclipped, name, color: 7 });
+  if (!table) {
+    const inside = layers?.names.filter((one) => isWithin(one, focus)) ?? [];
+    if (!layers || !inside.length) return null;
+    const lines = inside
+      .slice(0, MOST_LINES)
+      .map((one, color) => ({ label: one, table: layers, name: one, color, breaks }));
+    const note = lines.length < inside.length ? `${lines.length} of ${inside.length} layers` : "";
+    return { ...chart, note, lines };
   }
-  const oneOfSeveral = metric === "lr" && run.layers.has(metric);
-  return { ...facts, key: metric, note: name || (oneOfSeveral ? "first group" : ""), lines };
+  const place = measured(run).indexOf(metric) % COLORS.length;
+  const color = metric.includes("/") ? GREY : (COLORS[place] ?? 0);
+  let lines: Line[] = [{ label: title, table, name, color, breaks }];
+  const unclipped = metric === "grad_norm" && tables.get(UNCLIPPED);
+  if (unclipped && differ(table, unclipped, name)) {
+    lines = [
+      { label: "clipped", table, name, color, breaks },
+      { label: "unclipped", table: unclipped, name, color: GREY, breaks },
+    ];
+  }
+  const whole = metric === "lr" && layers ? "first group" : focus && "whole model";
+  return { ...chart, note: name || whole, lines };
 }
 
 /** Whether clipping ever changed a column. */
@@ -73,10 +100,10 @@ function differ(after: Table, before: Table, name: string): boolean {
   });
 }
 
-/** The built-in charts that have data, but for the system's. */
+/** The charts of the metrics that have data and belong to no group. */
 export function mainCharts(run: Run, focus: string): ChartSpec[] {
-  return [...BUILT_IN.keys()]
-    .filter((metric) => metric !== "grad_norm_unclipped" && !metric.includes("/"))
+  return measured(run)
+    .filter((metric) => metric !== UNCLIPPED && metric !== SKIPPED && !metric.includes("/"))
     .flatMap((metric) => builtInChart(run, metric, focus) ?? []);
 }
 
@@ -87,7 +114,7 @@ export function mainCharts(run: Run, focus: string): ChartSpec[] {
 export function families(run: Run): Map<string, Map<string, Table>> {
   const found = new Map<string, Map<string, Table>>();
   for (const [metric, table] of run.model) {
-    if (metric === "skipped" || BUILT_IN.has(metric)) continue;
+    if (run.metrics.has(metric) || run.layers.has(metric)) continue;
     const parts = metric.split("/");
     const key = parts.slice(0, 2).join("/");
     found.set(key, (found.get(key) ?? new Map()).set(parts.slice(2).join("/"), table));
@@ -95,7 +122,7 @@ export function families(run: Run): Map<string, Map<string, Table>> {
   return found;
 }
 
-/** Logged scalars by the first part of their names, then the system's charts. */
+/** Logged scalars by the first part of their names, then the grouped metrics, such as `system/`. */
 export function groupedCharts(
   run: Run,
   focus: string,
@@ -109,25 +136,37 @@ export function groupedCharts(
   };
   for (const [key, members] of families(run)) {
     const found = [...members].filter(([rest]) => !matches || matches(`${key}/${rest}`));
-    if (found.length) add(key, familyChart(key, found, members.size, focus));
+    if (found.length) add(key, familyChart(run, key, found, members.size, focus));
   }
-  for (const metric of BUILT_IN.keys()) {
-    const chart = metric.includes("/") && builtInChart(run, metric, "");
+  for (const metric of measured(run)) {
+    const chart =
+      metric.includes("/") && builtInChart(run, metric, run.layers.has(metric) ? focus : "");
     if (chart && (!matches || matches(`${metric} ${chart.title}`))) add(metric, chart);
   }
   return Array.from(groups, ([name, charts]) => ({ name, charts }));
 }
 
-const FAMILY_LINES = 6;
-
-function familyChart(key: string, found: [string, Table][], all: number, focus: string): ChartSpec {
+function familyChart(
+  run: Run,
+  key: string,
+  found: [string, Table][],
+  all: number,
+  focus: string,
+): ChartSpec {
   const inFocus = found.filter(([rest]) => `${rest.replaceAll("/", ".")}.`.startsWith(`${focus}.`));
-  const shown = (inFocus.length ? inFocus : found).slice(0, FAMILY_LINES);
+  const shown = (inFocus.length ? inFocus : found).slice(0, MOST_LINES);
   const title = key.slice(key.indexOf("/") + 1);
+  const breaks = breaksOf(run);
   return {
     key,
     title,
     note: shown.length < all ? `${shown.length} of ${all}: search or select` : "",
-    lines: shown.map(([rest, table], color) => ({ label: rest || title, table, name: "", color })),
+    lines: shown.map(([rest, table], color) => ({
+      label: rest || title,
+      table,
+      name: "",
+      color,
+      breaks,
+    })),
   };
 }

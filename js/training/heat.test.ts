@@ -8,9 +8,20 @@ const tree = tableOf(["h.0.w", "h.0.b", "h.1.w", "head.w", "h.0", "h.1", "head"]
 const names = (open, search = "") =>
   layersOf(tree, new Set(open), matcher(search)).map((l) => l.name);
 
-function levels(table, width, { bands = table.names.length, bases = null, end = 0 } = {}) {
-  const reader = new Bands(layersOf(table, new Set(), null), bands, bases);
-  return gridOf(table.rows, reader, [0.5, Math.max(table.rows.length + 0.5, end)], width, end);
+function levels(
+  table,
+  width,
+  { bands = table.names.length, bases = null, end = 0, linear = false, restarts = [] } = {},
+) {
+  const reader = new Bands(layersOf(table, new Set(), null), bands, bases, linear);
+  return gridOf(
+    table.rows,
+    reader,
+    [0.5, Math.max(table.rows.length + 0.5, end)],
+    width,
+    end,
+    restarts,
+  );
 }
 const cells = (grid) => grid.columns.map((column) => column && [...column]);
 
@@ -76,4 +87,25 @@ test("scalars logged per layer join into a table", () => {
   const table = joinTables(new Map(Object.entries({ "a/x": scalars(1, 2), b: scalars(3) })));
   expect(table.names).toEqual(["a.x", "b"]);
   expect(table.rows.flatMap((row) => [...row.high])).toEqual([1, 3, 2, NaN]);
+});
+
+test("on a linear scale a cell keeps its sign, and the value furthest from zero wins a pixel", () => {
+  const table = tableOf(
+    ["a", "b"],
+    [
+      [-8, 0],
+      [3, [-2, 1]],
+    ],
+  );
+  expect(cells(levels(table, 2, { linear: true }))).toEqual([
+    [-8, 0],
+    [3, -2],
+  ]);
+  expect(cells(levels(table, 1, { linear: true }))).toEqual([[-8, -2]]);
+  expect(scaleOf(levels(table, 2, { linear: true }), true).range).toEqual([-8, 8]);
+});
+
+test("a capture's colour stops at a restart", () => {
+  const grid = levels(tableOf(["a"], [[2]]), 4, { end: 4.5, restarts: [3] });
+  expect(cells(grid)).toEqual([[1], [1], null, null]);
 });

@@ -1,8 +1,8 @@
 /**
  * A table as a grid of levels, one for each pixel column and band of rows.
  *
- * A level is log2 of a value, or one of the codes below. They are ordered so that whenever steps or
- * layers share a cell, taking the largest keeps a spike, an inf or a NaN in sight.
+ * A level is log2 of a value, or on a linear scale the value itself, or one of the codes below.
+ * Whenever steps or layers share a cell, `stronger` keeps a spike, an inf or a NaN in sight.
  */
 import { MARK_INF, MARK_NAN } from "../state/protocol";
 import type { Table, TableRow } from "../state/table";
@@ -10,26 +10,45 @@ import { share } from "./axis";
 import type { Layer } from "./layers";
 import type { Range } from "./series";
 
-export const EMPTY = -20_000;
-export const ZERO = -10_000;
-export const INF = 10_000;
-export const NAN = 20_000;
+export const EMPTY = -(2 ** 127);
+export const ZERO = -(2 ** 126);
+export const INF = 2 ** 126;
+export const NAN = 2 ** 127;
+const LARGEST = 2 ** 125;
+
+/** The larger of two levels. On a linear scale, that is the one further from zero. */
+function stronger(a: number, b: number, linear: boolean): number {
+  if (!linear || a === EMPTY || b === EMPTY) return Math.max(a, b);
+  return Math.abs(b) > Math.abs(a) ? b : a;
+}
+
+const negative = new WeakMap<TableRow, boolean>();
+
+export function hasNegatives({ rows }: Table): boolean {
+  return rows.some((row) => {
+    const found = negative.get(row) ?? Array.prototype.some.call(row.low, (low) => low < 0);
+    negative.set(row, found);
+    return found;
+  });
+}
 
 export interface Grid {
   /** For each pixel column, the level of each band; null where there is no data. */
   columns: (Float32Array | null)[];
   bands: number;
+  linear: boolean;
 }
 
 /** Turns rows into bands. It remembers them, so an update costs only its new rows. */
 export class Bands {
   private readonly known = new WeakMap<TableRow, Float32Array>();
 
-  /** `bases` holds, by column, the value that levels are relative to. */
+  /** `bases` holds, by column, what to divide by, or on a linear scale to subtract. */
   constructor(
     private readonly layers: readonly Layer[],
     readonly count: number,
     private readonly bases: ArrayLike<number> | null = null,
+    readonly linear = false,
   ) {}
 
   of(row: TableRow): Float32Array {
@@ -39,56 +58,70 @@ export class Bands {
     this.layers.forEach(({ columns }, i) => {
       const band = Math.floor((i * this.count) / this.layers.length);
       for (const column of columns) {
-        const value = (row.high[column] ?? Number.NaN) / (this.bases?.[column] || 1);
-        levels[band] = Math.max(levels[band] as number, levelOf(value, row.marks[column] ?? 0));
+        levels[band] = stronger(levels[band] as number, this.levelOf(row, column), this.linear);
       }
     });
     this.known.set(row, levels);
     return levels;
   }
+
+  levelOf(row: TableRow, column: number): number {
+    const [high, marks] = [row.high[column] ?? Number.NaN, row.marks[column] ?? 0];
+    if (marks & MARK_NAN) return NAN;
+    if (marks & MARK_INF) return INF;
+    if (Number.isNaN(high)) return EMPTY;
+    const base = this.bases?.[column] ?? 0;
+    if (!this.linear) return high ? Math.log2(high / (base || 1)) : ZERO;
+    const level = stronger(high - base, (row.low[column] ?? high) - base, true);
+    return Math.min(Math.max(level, -LARGEST), LARGEST);
+  }
+
+  /** Of a row's columns, the one whose level the cell shows. */
+  strongest(row: TableRow, columns: readonly number[]): number {
+    return columns.reduce((a, b) => {
+      const level = this.levelOf(row, a);
+      return stronger(level, this.levelOf(row, b), this.linear) === level ? a : b;
+    });
+  }
 }
 
-function levelOf(value: number, marks: number): number {
-  if (marks & MARK_NAN) return NAN;
-  if (marks & MARK_INF) return INF;
-  if (Number.isNaN(value)) return EMPTY;
-  return value ? Math.log2(Math.abs(value)) : ZERO;
+/** Each column's first finite value, or 0 if it has none. Zeros are passed over unless `linear`. */
+export function firstValues({ names, rows }: Table, linear = false): number[] {
+  const usable = (value?: number) => (linear ? Number.isFinite(value) : !!value);
+  return names.map((_, at) => rows.find(({ high }) => usable(high[at]))?.high[at] ?? 0);
 }
 
-/** Each column's first value that is finite and not zero; 0 if it has none yet. */
-export function firstValues({ names, rows }: Table): number[] {
-  return names.map((_, column) => rows.find((row) => row.high[column])?.high[column] ?? 0);
-}
-
-/** A row reaches halfway to its neighbours, and the last one reaches to step `end`. */
+/** A row reaches halfway to its neighbours or to a restart, and the last one to step `end`. */
 export function gridOf(
   rows: readonly TableRow[],
   bands: Bands,
   range: Range,
   width: number,
   end: number,
+  restarts: readonly number[] = [],
 ): Grid {
   const columns = new Array<Float32Array | null>(width).fill(null);
   const pixel = (step: number) => share(range, step) * width;
+  const border = (last: number, first: number) =>
+    (restarts.find((step) => last < step && step <= first) ?? (last + first + 1) / 2) - 0.5;
   rows.forEach((row, i) => {
     const [before, after] = [rows[i - 1], rows[i + 1]];
-    const from = pixel(before ? (before.last + row.first) / 2 : row.first - 0.5);
-    const to = pixel(after ? (row.last + after.first) / 2 : Math.max(row.last + 0.5, end));
+    const stop = Math.min(end, (restarts.find((step) => step > row.last) ?? Infinity) - 0.5);
+    const from = pixel(before ? border(before.last, row.first) : row.first - 0.5);
+    const to = pixel(after ? border(row.last, after.first) : Math.max(row.last + 0.5, stop));
     if (to <= 0 || from >= width) return;
     const start = Math.min(Math.max(Math.round(from), 0), width - 1);
-    const stop = Math.min(Math.max(Math.round(to), start + 1), width);
     const levels = bands.of(row);
     const shared = columns[start];
-    columns.fill(levels, start, stop);
+    columns.fill(levels, start, Math.min(Math.max(Math.round(to), start + 1), width));
     if (!shared) return;
     const merged = shared.slice();
     for (let band = 0; band < merged.length; band++) {
-      if ((levels[band] as number) > (merged[band] as number))
-        merged[band] = levels[band] as number;
+      merged[band] = stronger(merged[band] as number, levels[band] as number, bands.linear);
     }
     columns[start] = merged;
   });
-  return { columns, bands: bands.count };
+  return { columns, bands: bands.count, linear: bands.linear };
 }
 
 export interface Scale {
@@ -101,7 +134,7 @@ export interface Scale {
 }
 
 /** Covers the grid's levels, but for outliers that would wash all the rest into one colour. */
-export function scaleOf({ columns }: Grid, centred: boolean): Scale {
+export function scaleOf({ columns, linear }: Grid, centred: boolean): Scale {
   const codes = new Set<number>();
   const sample: number[] = [];
   let [min, max, seen] = [Infinity, -Infinity, 0];
@@ -121,11 +154,13 @@ export function scaleOf({ columns }: Grid, centred: boolean): Scale {
   if (!sample.length) return { range: null, clipped: [false, false], codes };
   const sorted = Float32Array.from(sample).sort();
   const quantile = (q: number) => sorted[Math.round(q * (sorted.length - 1))] as number;
-  const reach = Math.max((quantile(0.85) - quantile(0.15)) * 0.75, 2);
+  const bulk = quantile(0.85) - quantile(0.15);
+  const reach = linear ? bulk * 2 || Infinity : Math.max(bulk * 0.75, 2);
   let [low, high] = [Math.max(min, quantile(0.15) - reach), Math.min(max, quantile(0.85) + reach)];
-  if (centred) high = Math.max(-low, high, 1 / 64);
+  const least = (linear ? Math.max(-low, high) || 1 : 1) / 64;
+  if (centred) high = Math.max(-low, high, least);
   if (centred) low = -high;
-  else if (high - low < 1 / 32) [low, high] = [low - 1 / 64, high + 1 / 64];
+  else if (high - low < 2 * least) [low, high] = [low - least, high + least];
   return { range: [low, high], clipped: [min < low, max > high], codes };
 }
 

@@ -83,7 +83,9 @@ export function firstLevels(table: Pick<Table, "names" | "columns">): Set<string
 export function labelled(layers: readonly Layer[], gap: number, selected: number): number[] {
   const order = layers.map((_, i) => i);
   if (gap <= 1) return order;
-  const rank = (i: number) => (i === selected ? -1 : (layers[i] as Layer).depth);
+  // A numbered row can be told from its neighbours' numbers, so it gives way to a named one.
+  const ranks = layers.map(({ name, depth }) => depth + (/\.\d+$/.test(name) ? 0.5 : 0));
+  const rank = (i: number) => (i === selected ? -1 : (ranks[i] as number));
   const taken = new Uint8Array(layers.length);
   const reach = Math.ceil(gap);
   return order

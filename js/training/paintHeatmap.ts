@@ -17,11 +17,18 @@ export const CODES = [
   { code: ZERO, label: "0", color: MARK_COLORS.zero },
 ];
 
-/** About the room that the longest label needs. Squeezed rows go by their full names. */
-export function labelWidth(layers: readonly Layer[], squeezed: boolean): number {
-  const needed = ({ name, label, depth }: Layer) =>
-    squeezed ? name.length * 6.5 : depth * INDENT + CARET + label.length * 6.5;
-  return layers.reduce((most, layer) => Math.max(most, needed(layer)), 40) + 12;
+/** The rows that get a label when they share `height` pixels. */
+function labelledIn(layers: readonly Layer[], height: number, selected: number): number[] {
+  const each = height / layers.length;
+  return labelled(layers, each >= LABEL_HEIGHT ? 1 : (LABEL_HEIGHT + 2) / each, selected);
+}
+
+/** About the room that the longest label needs. Rows squeezed into `height` go by full names. */
+export function labelWidth(layers: readonly Layer[], height: number | null): number {
+  const widths = height
+    ? labelledIn(layers, height, -1).map((i) => (layers[i] as Layer).name.length * 6.5)
+    : layers.map(({ label, depth }) => depth * INDENT + CARET + label.length * 6.5);
+  return widths.reduce((most, width) => Math.max(most, width), 40) + 12;
 }
 
 export function paintCells(
@@ -66,7 +73,7 @@ export function paintLabels(
     context.fillRect(box.left, Math.round(box.top + i * height) - 1, box.width, 1);
   }
   Object.assign(context, { font: ink.font(11), textBaseline: "middle" });
-  for (const i of labelled(layers, (LABEL_HEIGHT + (roomy ? 0 : 2)) / height, selected)) {
+  for (const i of labelledIn(layers, box.height, selected)) {
     const { name, label, depth, open } = layers[i] as Layer;
     const y = box.top + (i + 0.5) * height;
     if (i === selected) {
@@ -79,7 +86,7 @@ export function paintLabels(
     context.textAlign = roomy ? "left" : "right";
     if (roomy && open !== undefined) context.fillText(open ? "▾" : "▸", left - CARET + 3, y);
     if (!roomy) context.fillRect(box.left - 4, y - 0.5, 4, 1);
-    if (i === selected || (roomy && open !== undefined)) context.fillStyle = ink.text;
+    if (i === selected || roomy) context.fillStyle = ink.text;
     const text = fitted(context, roomy ? label : name, box.left - left - 8);
     context.fillText(text, roomy ? left : box.left - 7, y + 0.5);
   }

@@ -67,3 +67,14 @@ test("the cursor finds the nearest row", () => {
   ];
   expect([-3, 8, 13, 15, 99].map((step) => nearestRow(rows, step))).toEqual([0, 0, 0, 1, 1]);
 });
+
+test("no line and no average crosses a restart", () => {
+  const lines = [{ label: "", table: scalars(1, 1, 9, 9), name: "", color: 0, breaks: [3] }];
+  const [{ main }] = pictureOf(chart(null, { lines }), { ...settings, smoothing: 0.9 }).strokes;
+  expect(main).toEqual([0.08, 0.08, null, 0.92, 0.92].map((at) => at && expect.closeTo(at)));
+});
+
+test("negative values start on a linear axis, whatever the metric asks for", () => {
+  expect(prefersLog(chart(scalars(1, [-4, 2]), { log: true }))).toBe(false);
+  expect(cellText(scalars([-4, -2]).rows[0], 0)).toBe("-4 to -2");
+});

@@ -3,7 +3,7 @@ import { MARK_INF, MARK_NAN } from "../state/protocol";
 import type { Table } from "../state/table";
 import { type Tick, valueAxis } from "./axis";
 import type { ChartSpec } from "./catalog";
-import { type Range, seriesOf, smooth, within } from "./series";
+import { breakBefore, type Range, seriesOf, smooth, within } from "./series";
 
 export type Flag = "nan" | "inf" | "zero" | "skipped";
 type Positions = (number | null)[];
@@ -37,17 +37,17 @@ export interface Settings {
 const UNITS = { bytes: [" MiB", 2 ** 20], seconds: [" ms", 1e-3] } as const;
 const LARGE_UNITS = { bytes: [" GiB", 2 ** 30], seconds: [" s", 1] } as const;
 
-/** Log for a metric that asks for it, or whose values are positive and span many decades. */
+/** Never log for negative values. Else as the metric asks, or if the values span many decades. */
 export function prefersLog(spec: ChartSpec): boolean {
   let [min, max] = [Infinity, -Infinity];
-  if (spec.log !== undefined) return spec.log;
   for (const { table, name } of spec.lines) {
-    for (const value of seriesOf(table, name).values) {
-      if (value < 0) return false;
+    const { lows, values } = seriesOf(table, name);
+    if (lows.some((low) => low < 0)) return false;
+    for (const value of values) {
       if (value > 0) [min, max] = [Math.min(min, value), Math.max(max, value)];
     }
   }
-  return max / min > 200;
+  return spec.log ?? max / min > 200;
 }
 
 export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
@@ -58,7 +58,7 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
   flags.skipped = skips?.steps.filter((step, i) => skips.values[i] && inRange(step)) ?? [];
   const wasSkipped = new Set(flags.skipped);
 
-  const lines = spec.lines.map(({ table, name, color, dashed = false }) => {
+  const lines = spec.lines.map(({ table, name, color, dashed = false, breaks = [] }) => {
     const series = seriesOf(table, name);
     const cut = (values: number[]) => values.slice(...within(series.steps, range));
     const [steps, values, lows] = [cut(series.steps), cut(series.values), cut(series.lows)];
@@ -70,7 +70,14 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
       if (mark & MARK_INF) flags.inf.push(step);
       if (log && (lows[i] as number) <= 0) flags.zero.push(step);
     });
-    const smoothed = smoothing ? cut(smooth(series, smoothing)) : null;
+    const smoothed = smoothing ? cut(smooth(series, smoothing, breaks)) : null;
+    // A point with no value, just before each break, leaves a gap in the line.
+    for (let i = steps.length - 1; i > 0 && breaks.length; i--) {
+      const step = breakBefore(steps, i, breaks);
+      if (step === undefined) continue;
+      steps.splice(i, 0, step - 0.25);
+      for (const some of [values, lows, smoothed]) some?.splice(i, 0, Number.NaN);
+    }
     const thinned = lows.some((low, i) => low < (values[i] as number));
     return { color, dashed, steps, values, smoothed, lows: thinned ? lows : null };
   });
@@ -81,7 +88,9 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
       [values, lows ?? []].map((some) => some.filter((_, i) => all || inRange(steps[i] ?? -1))),
     );
   const inside = covered(false);
-  const visible = inside.some((values) => values.length > 1) ? inside : covered(true);
+  const visible = inside.some((values) => values.filter(Number.isFinite).length > 1)
+    ? inside
+    : covered(true);
   const [suffix, unit] = unitOf(spec, visible);
   const inUnits = unit === 1 ? visible : visible.map((some) => some.map((value) => value / unit));
   const axis = valueAxis(inUnits, log, settings.tickCount);

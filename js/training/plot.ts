@@ -54,7 +54,9 @@ export class Plot {
     const chart = this.chart ?? new uPlot(this.options(strokes), data, this.element);
     this.chart = chart;
     chart.batch(() => {
-      if (chart.width !== width || chart.height !== height) chart.setSize({ width, height });
+      // Our y scale is always 0 to 1, so uPlot would see no reason to ask for new ticks or a new
+      // width for their labels. Setting the size, even to the same one, makes it ask.
+      chart.setSize({ width, height });
       chart.setData(data);
     });
   }
@@ -75,8 +77,17 @@ export class Plot {
     };
     const box = () => plotBox(this.scene.width, 0, this.scene.picture.ticks);
     const steps = () => stepTicks(this.scene.range, box().width);
+    // uPlot draws through a gap and then clips it out. A steep line would leave stubs at its ends.
+    const gaps: uPlot.Series.GapsRefiner = (_chart, _series, _from, _to, found) =>
+      found.map(([left, right]) => [left - uPlot.pxRatio, right + uPlot.pxRatio]);
     const series = strokes.flatMap(({ color, dashed, raw }) => {
-      const line = { stroke: ink.line(color), width: 1.4, points: { show: false }, pxAlign: 0 };
+      const line = {
+        stroke: ink.line(color),
+        width: 1.4,
+        points: { show: false },
+        pxAlign: 0,
+        gaps,
+      };
       const main = dashed ? { ...line, dash: [4 * uPlot.pxRatio, 3 * uPlot.pxRatio] } : line;
       return raw ? [{ ...line, width: 1, alpha: 0.25 }, main] : [main];
     });
@@ -121,13 +132,18 @@ function decorate(context: CanvasRenderingContext2D, scene: Scene): void {
   for (const { color, dashed, steps, main, raw, low } of picture.strokes.toReversed()) {
     context.fillStyle = ink.line(color);
     if (low) {
-      const edge = (positions: (number | null)[]) =>
-        steps.flatMap((step, i) => {
-          const top = (raw ?? main)[i] ?? null;
-          return top === null ? [] : [[x(step), y(positions[i] ?? 0)] as const];
-        });
+      const tops = raw ?? main;
       context.beginPath();
-      for (const point of [...edge(raw ?? main), ...edge(low).reverse()]) context.lineTo(...point);
+      for (let start = 0, end = 0; start < steps.length; start = end + 1) {
+        for (end = start; tops[end] != null; ) end++;
+        const edge = (positions: (number | null)[]) =>
+          steps
+            .slice(start, end)
+            .map((step, i) => [x(step), y(positions[start + i] ?? 0)] as const);
+        [...edge(tops), ...edge(low).reverse()].forEach((point, i) => {
+          context[i ? "lineTo" : "moveTo"](...point);
+        });
+      }
       context.globalAlpha = 0.3;
       context.fill();
       context.globalAlpha = 1;
@@ -136,7 +152,7 @@ function decorate(context: CanvasRenderingContext2D, scene: Scene): void {
     context.beginPath();
     main.forEach((position, i) => {
       if (position === null || !(few || (main[i - 1] == null && main[i + 1] == null))) return;
-      const radius = (few ? 2.4 : 1.4) + (dashed ? 1 : 0);
+      const radius = (few ? 2.4 : 1.7) + (dashed ? 1 : 0);
       context.moveTo(x(steps[i] as number) + radius, y(position));
       context.arc(x(steps[i] as number), y(position), radius, 0, 2 * Math.PI);
     });

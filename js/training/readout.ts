@@ -8,13 +8,14 @@ import { markNames } from "./series";
 export function cellText(row: TableRow, column: number, unit?: ChartSpec["unit"]): string {
   const ends = [row.low[column] ?? Number.NaN, row.high[column] ?? Number.NaN];
   const range = new Set(ends.filter((end) => !Number.isNaN(end)).map((end) => withUnit(end, unit)));
-  return [[...range].join(" – "), ...markNames(row.marks[column] ?? 0)].filter(Boolean).join(", ");
+  const dash = ends.some((end) => end < 0) ? " to " : " – ";
+  return [[...range].join(dash), ...markNames(row.marks[column] ?? 0)].filter(Boolean).join(", ");
 }
 
 function withUnit(value: number, unit: ChartSpec["unit"]): string {
   if (unit === "bytes") return formatBytes(value);
   if (!unit) return formatNumber(value);
-  return value < 1 ? `${formatNumber(value * 1000)} ms` : `${formatNumber(value)} s`;
+  return Math.abs(value) < 1 ? `${formatNumber(value * 1000)} ms` : `${formatNumber(value)} s`;
 }
 
 export function stepsText({ first, last }: Pick<TableRow, "first" | "last">): string {

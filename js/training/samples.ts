@@ -2,6 +2,7 @@
 import { MARK_INF, MARK_NAN } from "../state/protocol";
 import { EMPTY_RUN, type Run } from "../state/run";
 import type { Table } from "../state/table";
+import { factsOf } from "./catalog";
 
 /** A row for each step from 1. A cell is a value, null for a gap, or a bucket's [low, high]. */
 export function tableOf(names: string[], cells: (number | null | [number, number])[][]): Table {
@@ -27,5 +28,7 @@ export function scalars(...values: (number | null | [number, number])[]): Table 
 
 export function runOf(model: Record<string, Table>, layers: Record<string, Table> = {}): Run {
   const [models, layered] = [new Map(Object.entries(model)), new Map(Object.entries(layers))];
-  return { ...EMPTY_RUN, model: models, layers: layered };
+  const listed = ["loss", "grad_norm", "grad_norm_unclipped", "weight_norm", "skipped"];
+  const metrics = new Map(listed.map((name) => [name, factsOf(EMPTY_RUN, name)]));
+  return { ...EMPTY_RUN, metrics, model: models, layers: layered };
 }

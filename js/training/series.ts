@@ -1,5 +1,5 @@
 /** One column of a table as arrays, and the arithmetic that charts do on it. */
-import { MARK_INF, MARK_NAN } from "../state/protocol";
+import { MARK_INF, MARK_NAN, MARK_NEGATIVE } from "../state/protocol";
 import type { Table, TableRow } from "../state/table";
 
 /** An interval of steps, or of values. */
@@ -67,13 +67,28 @@ export function within(steps: readonly number[], [from, to]: Range): Range {
   return [Math.max(start - 1, 0), Math.min(end + 1, steps.length)];
 }
 
+/** The break that lies between a point and the one before it, if there is one. */
+export function breakBefore(
+  steps: readonly number[],
+  i: number,
+  breaks: readonly number[],
+): number | undefined {
+  return breaks.find((step) => (steps[i - 1] ?? Infinity) < step && step <= (steps[i] as number));
+}
+
 /**
  * A debiased exponential moving average. `weight` applies for each step, not for each point, so
  * that sparse and thinned stretches lag no more than the rest. NaN stays, and is left out.
+ * The average starts afresh at each of the `breaks`.
  */
-export function smooth({ steps, values }: Series, weight: number): number[] {
+export function smooth(
+  { steps, values }: Series,
+  weight: number,
+  breaks: readonly number[] = [],
+): number[] {
   let [sum, total] = [0, 0];
   return values.map((value, i) => {
+    if (breakBefore(steps, i, breaks) !== undefined) [sum, total] = [0, 0];
     if (Number.isNaN(value)) return value;
     const kept = weight ** (i ? (steps[i] as number) - (steps[i - 1] as number) : 1);
     sum = sum * kept + value * (1 - kept);
@@ -84,5 +99,6 @@ export function smooth({ steps, values }: Series, weight: number): number[] {
 
 /** The words for a cell's marks; none if all its values were finite. */
 export function markNames(marks: number): string[] {
-  return [...(marks & MARK_NAN ? ["NaN"] : []), ...(marks & MARK_INF ? ["inf"] : [])];
+  const inf = marks & MARK_NEGATIVE ? "-inf" : "inf";
+  return [...(marks & MARK_NAN ? ["NaN"] : []), ...(marks & MARK_INF ? [inf] : [])];
 }

@@ -3,6 +3,7 @@ import { computed, type Signal, signal } from "@preact/signals";
 import type { Side } from "../compare/align";
 import type { Run } from "../state/run";
 import type { Store } from "../state/store";
+import { confined } from "./axis";
 import { focusOf } from "./focus";
 import type { Range } from "./series";
 
@@ -32,7 +33,19 @@ export class TrainingState {
 
   readonly focus = computed(() => focusOf(this.store.selected.value, this.store.trace.value));
   readonly extent = computed(() => extentOf(this.store.run.value));
-  readonly range = computed(() => this.zoom.value ?? this.extent.value);
+  /** A resumed job can take back the steps that were zoomed in on. */
+  readonly range = computed(() => {
+    const [zoom, extent] = [this.zoom.value, this.extent.value];
+    return zoom && zoom[1] <= extent[1] ? zoom : ((zoom && confined(zoom, extent)) ?? extent);
+  });
+  /** The step whose values are printed: under the pointer, else picked, else the latest. */
+  readonly shownStep = computed(
+    () => this.cursor.value ?? this.store.step.value ?? this.extent.value[1] - 0.5,
+  );
+  readonly restarts = computed(() => {
+    const run = this.store.run.value;
+    return [...new Set([run, run.other].flatMap((one) => one?.status?.restarts ?? []))];
+  });
 
   constructor(readonly store: Store) {}
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..data.finding import Finding
 from ..data.history import Scope
+from ..data.metrics import METRICS
+from ..data.points import Points
 from ..data.records import Histogram
 from ..data.run_data import RunData, most_crowded
 from ..data.trace import Trace
@@ -43,6 +45,7 @@ class Feed:
         self._forget()
 
     def _forget(self) -> None:
+        self._sent_start: object = None
         self._sent_status = b""
         self._sent_traces: dict[int, _Encoded] = {}
         self._sent_tables: dict[tuple[str, Scope], _SentTable] = {}
@@ -55,10 +58,18 @@ class Feed:
 
     def increment(self) -> list[bytes]:
         """Frames for what has changed since the last call; none if nothing has."""
-        frames = [*self._trace_frames(), *self._series_frames(), *self._histogram_frames()]
+        frames = []
+        metrics = list(METRICS.values())
+        if metrics != self._sent_start:
+            self._forget()
+            self._sent_start = metrics
+            frames.append(protocol.start_frame(metrics))
+        frames += [*self._trace_frames(), *self._histogram_frames()]
         findings = self._findings()
-        with self._data.lock:
+        with self._data.lock:  # held once, so that the header and every chart are at one step
+            changes = list(self._changed_rows())
             status = protocol.status_frame(self._data, findings, sorted(self._encoded))
+        frames += [protocol.series_frame(*change) for change in changes]
         if frames or status != self._sent_status:
             frames.append(status)
         self._sent_status = status
@@ -91,28 +102,24 @@ class Feed:
             self._left_out.add(dropped)
             del self._encoded[dropped]
 
-    def _series_frames(self) -> list[bytes]:
-        with self._data.lock:
-            tables = list(self._data.history.tables.items())
-        frames = []
-        for key, table in tables:
+    def _changed_rows(self) -> Iterator[tuple[str, Scope, list[str] | None, int, Points, int]]:
+        """The arguments of `series_frame` for each table that has been written to."""
+        for key, table in self._data.history.tables.items():
             sent = self._sent_tables.get(key)
-            with self._data.lock:
-                if sent and sent.version == table.version:
-                    continue
-                # The newest row sent is sent again, since a step's values can be amended.
-                since = sent.last_step if sent and table.rewritten <= sent.version else 0
-                rows, names = table.read(since), list(table.columns)
-                if rows.first[0] < since:  # thinned before it was sent
-                    since, rows = 0, table.read()
-                self._sent_tables[key] = _SentTable(table.version, table.last_step, len(names))
+            if sent and sent.version == table.version:
+                continue
+            # The newest row sent is sent again, since a step's values can be amended.
+            since = sent.last_step if sent and table.rewritten <= sent.version else 0
+            rows, names = table.read(since), list(table.columns)
+            if rows.first[0] < since:  # thinned before it was sent
+                since, rows = 0, table.read()
+            self._sent_tables[key] = _SentTable(table.version, table.last_step, len(names))
             cells, (fewest, most) = (
                 (INCREMENT_CELLS, INCREMENT_ROWS) if since else (SNAPSHOT_CELLS, SNAPSHOT_ROWS)
             )
             limit = min(max(cells // len(names), fewest), most)
             new_names = None if since and sent and sent.width == len(names) else names
-            frames.append(protocol.series_frame(*key, new_names, since, rows, limit))
-        return frames
+            yield *key, new_names, since, rows, limit
 
     def _histogram_frames(self) -> list[bytes]:
         with self._data.lock:
@@ -121,3 +128,19 @@ class Feed:
         new = [h for key, h in held.items() if self._sent_histograms.get(key) is not h]
         self._sent_histograms = held
         return [protocol.histogram_frame(h, sorted(by_name[h.name])) for h in new]
+
+
+class Feeds:
+    """The frames of several runs for one dashboard, each marked with its run's index."""
+
+    def __init__(self, feeds: Sequence[Feed]) -> None:
+        self._feeds = feeds
+
+    def snapshot(self) -> list[bytes]:
+        return self._marked(Feed.snapshot)
+
+    def increment(self) -> list[bytes]:
+        return self._marked(Feed.increment)
+
+    def _marked(self, read: Callable[[Feed], list[bytes]]) -> list[bytes]:
+        return [protocol.of_run(i, f) for i, feed in enumerate(self._feeds) for f in read(feed)]

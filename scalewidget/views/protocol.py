@@ -1,9 +1,9 @@
 """Records to the frames that the browser reads. `js/state/protocol.ts` is the other side.
 
-A frame is one byte of flags (1: the rest is zlib-compressed; 2: it is of the run that the first
-is compared with), then a little-endian uint32 length, that many bytes of JSON, and binary arrays,
-each starting at a multiple of 8 from the first. The JSON has the frame's `type`, and under `arrays`
-the [name, dtype, length] of each array.
+A frame starts with one byte. Its lowest bit says that the rest is zlib-compressed, and its other
+bits are the index of the frame's run among those compared. Then come a little-endian uint32 length,
+that many bytes of JSON, and binary arrays, each starting at a multiple of 8 from the first.
+The JSON has the frame's `type`, and under `arrays` the [name, dtype, length] of each array.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from ..data.finding import Finding
 from ..data.formats import FORMATS
 from ..data.history import Scope
 from ..data.masks import masks, unused_infinities
+from ..data.metrics import Metric
 from ..data.points import NO_STEP, Points
 from ..data.records import Histogram
 from ..data.run_data import RunData
@@ -36,8 +37,8 @@ STATS_FIELDS = (
 )
 MARK_NAN = 1
 MARK_INF = 2
-
-_FLOAT32 = np.finfo(np.float32)
+#: Set beside `MARK_INF` if the infinity is negative.
+MARK_NEGATIVE = 4
 
 
 def _frame(header: dict[str, Any], *, compress: bool = True, **arrays: NDArray) -> bytes:
@@ -49,8 +50,14 @@ def _frame(header: dict[str, Any], *, compress: bool = True, **arrays: NDArray) 
     return b"\1" + zlib.compress(body, 1) if compress else b"\0" + body
 
 
-def of_other_run(frame: bytes) -> bytes:
-    return bytes([frame[0] | 2]) + frame[1:]
+def of_run(index: int, frame: bytes) -> bytes:
+    """The frame as one of the run with this index, from 0 to 127."""
+    return bytes([frame[0] | index << 1]) + frame[1:] if index else frame
+
+
+def start_frame(metrics: Sequence[Metric]) -> bytes:
+    """Makes the browser drop all that it holds of the run, and gives it the table of metrics."""
+    return _frame({"type": "start", "metrics": [asdict(metric) for metric in metrics]})
 
 
 def status_frame(data: RunData, findings: Sequence[Finding], trace_steps: Sequence[int]) -> bytes:
@@ -148,10 +155,12 @@ def series_frame(
     starts = np.flatnonzero(np.diff(rows.first, prepend=-1))
     held = rows.steps != NO_STEP
     finite = np.where(held & np.isfinite(rows.values), rows.values, np.nan)
-    if scope == "layers":  # never negative; kept inside float32 so that no value reads as 0 or inf
-        clipped = np.clip(finite, _FLOAT32.smallest_subnormal, _FLOAT32.max)
-        finite = np.where(finite == 0, 0, clipped).astype(np.float32)
-    marks = held * (MARK_NAN * np.isnan(rows.values) + MARK_INF * np.isinf(rows.values))
+    if scope == "layers":  # half the bytes, unless a value would lose its size
+        with np.errstate(over="ignore", under="ignore"):
+            narrow = finite.astype(np.float32)
+        finite = narrow if np.allclose(narrow, finite, 1e-6, 0, equal_nan=True) else finite
+    marks = MARK_NAN * np.isnan(rows.values) + MARK_INF * np.isinf(rows.values)
+    marks = held * (marks + MARK_NEGATIVE * np.isneginf(rows.values))
     arrays = {
         "first": rows.first[starts].astype(np.float64),
         "last": rows.last[starts].astype(np.float64),

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from .feed import Feed
+from .feed import Feed, Feeds
 
 #: Seconds between updates: at least this, and enough to keep their cost to `CPU_SHARE`.
 SHORTEST_PAUSE, LONGEST_PAUSE = 0.2, 1.0
@@ -27,7 +27,7 @@ Send = Callable[[bool, dict], None]
 
 
 class Publisher:
-    def __init__(self, feed: Feed, send: Send, charge: Callable[[float], None]) -> None:
+    def __init__(self, feed: Feed | Feeds, send: Send, charge: Callable[[float], None]) -> None:
         """`charge` is told the CPU seconds that each background update took."""
         self._feed, self._send, self._charge = feed, send, charge
         self._sending = threading.RLock()
