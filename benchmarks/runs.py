@@ -17,13 +17,15 @@ from transformers import AutoModelForCausalLM
 from scalewidget import Run, Tracker
 from scalewidget.capture.steps import trace_records
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import NORM_METRICS, Placement, Scalar, Shard, Status, Vector
+from scalewidget.data.records import Placement, Scalar, Shard, Status, Vector
 from scalewidget.data.trace import Trace
 from scalewidget.storage import folder, log
 from scalewidget.storage.rows import Encoder, batches
 from scalewidget.storage.stream import HEADER
 
 from .harness import Report, Samples, interleave, timed
+
+NORMS = ("weight_norm", "grad_norm", "grad_norm_unclipped")
 
 
 @cache
@@ -90,9 +92,7 @@ def write(
                 waiting += trace_records(replace(trace, step=step, origin="step"))
             norms = 1 + random.random((3, len(layout.names)))
             waiting += [Scalar(step, "loss", 1 + random.random()), Scalar(step, "lr", 1e-4)]
-            waiting += [
-                Vector(step, m, layout, n) for m, n in zip(NORM_METRICS, norms, strict=True)
-            ]
+            waiting += [Vector(step, m, layout, n) for m, n in zip(NORMS, norms, strict=True)]
             if step % per_flush == 0:
                 file.writelines(batches(encoder.rows([*waiting, Status("tracking", 0.02, every)])))
                 waiting = []

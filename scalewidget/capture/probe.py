@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.records import Scalar, Vector
+from ..data.records import Scalar
 from ..data.run_data import Record
 from ..measure import Meter, describe, lns
 from .recorder import Recorder
 from .side_pass import side_backward, side_pass
-from .steps import trace_records
+from .steps import norms_record, trace_records
 from .tree import ModelTree, class_name
 from .values import map_tensors, named_tensors, returned_loss, tensors_in
 
@@ -59,7 +59,7 @@ def probe(
     for notice in notices:
         recorder.notice(notice)
     records = trace_records(recorder.trace(0, "probe"))
-    records.append(Vector(0, "weight_norm", tree.layout, norms.value))
+    records.append(norms_record(0, "weight_norm", tree.layout, norms.value))
     return records if value is None else [*records, Scalar(0, "loss", value.value)]
 
 

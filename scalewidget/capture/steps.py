@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.layout import Layout
-from ..data.records import ABSENT, Scalar, Vector
+from ..data.records import Mark, Scalar, Vector
 from ..data.run_data import Record
 from ..data.trace import Trace
 from ..measure import Pending
+from ..measure.norms import ABSENT
 
 Norms = NDArray[np.float64]
 
@@ -113,20 +114,21 @@ class Step:
         if self.skips:
             yield Scalar(n, "skipped", float(self.skipped))
         if self.unclipped is not None:
-            yield Vector(n, "grad_norm_unclipped", layout, self.unclipped.norms)
+            yield norms_record(n, "grad_norm_unclipped", layout, self.unclipped.norms)
         if self.gradients:
-            yield Vector(n, "grad_norm", layout, self._received())
+            yield norms_record(n, "grad_norm", layout, self._received())
         if self.weights is not None:
-            yield Vector(n, "weight_norm", layout, self.weights.value)
+            yield norms_record(n, "weight_norm", layout, self.weights.value)
             if self.distances and not self.skipped:
-                yield Vector(n, "update_ratio", layout, self._moved(), self.weights.value)
+                yield norms_record(n, "update_ratio", layout, self._moved(), self.weights.value)
         if self.rates:
             yield Scalar(n, "lr", self.rates[0][1].value)
         if len(self.rates) > 1:
-            rates = np.full(len(layout.names), ABSENT)
+            rates = np.zeros(len(layout.names))
+            marks = np.full(len(layout.names), Mark.ABSENT, np.uint8)
             for indices, rate in self.rates:
-                rates[indices] = rate.value
-            yield Vector(n, "lr", layout, rates)
+                rates[indices], marks[indices] = rate.value, Mark.HELD
+            yield Vector(n, "lr", layout, rates, marks=marks)
 
     def _received(self) -> Norms:
         norms = self.gradients[0].norms
@@ -142,6 +144,12 @@ class Step:
         return moved
 
 
+def norms_record(
+    step: int, metric: str, layout: Layout, norms: Norms, over: Norms | None = None
+) -> Vector:
+    return Vector(step, metric, layout, norms, over, (norms == ABSENT).view(np.uint8))
+
+
 def all_finite(norms: Norms) -> bool:
     # On every step, numpy's reductions cost more to start than this does to run.
     return math.isfinite(sum(norms.tolist())) or bool(np.isfinite(norms).all())
@@ -154,5 +162,6 @@ def trace_records(trace: Trace) -> list[Record]:
         for path, index in trace.outputs.items()
         if (stats := trace.fwd[index]) is not None and stats.numel
     }
-    values = np.array(list(scales.values()))
-    return [trace, Vector(trace.step, "activation_rms", Layout(tuple(scales)), values)]
+    layout, values = Layout(tuple(scales)), np.array(list(scales.values()))
+    counts = np.array([s.finite for p in scales if (s := trace.fwd[trace.outputs[p]])], float)
+    return [trace, Vector(trace.step, "activation_rms", layout, values, counts=counts)]

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..data.records import ABSENT
 from ..data.stats import Stats
 from ..measure import Meter, lns
+from ..measure.norms import ABSENT
 from ..measure.torch_private import no_torch_function
 
 

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .history import History, with_totals
+from .history import History
 from .layout import Layout
 from .points import Points
-from .records import ABSENT, Shard
+from .records import Mark, Shard
+from .totals import with_totals
 
 #: Values of one metric that are gathered before any arithmetic is done on them.
 _GATHERED = 1_000_000
@@ -34,9 +35,17 @@ class Block(NamedTuple):
     columns: Columns
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
+    #: A `Mark` for each step and name. None if all are held.
+    marks: NDArray[np.uint8] | None = None
 
     def take(self, rows: slice | NDArray) -> Block:
-        return self._replace(steps=self.steps[rows], values=self.values[rows])
+        marks = None if self.marks is None else self.marks[rows]
+        return self._replace(steps=self.steps[rows], values=self.values[rows], marks=marks)
+
+    @property
+    def all_marks(self) -> NDArray[np.uint8]:
+        shape = len(self.steps), len(self.columns.layout.names)
+        return np.zeros(shape, np.uint8) if self.marks is None else self.marks
 
     @property
     def last_steps(self) -> NDArray[np.int64]:
@@ -62,12 +71,15 @@ def gathered(blocks: Iterable[Block]) -> Iterator[Block]:
 
 def _joined(blocks: list[Block]) -> Block:
     steps = np.concatenate([block.steps for block in blocks])
-    return blocks[0]._replace(steps=steps, values=np.concatenate([b.values for b in blocks]))
+    values = np.concatenate([block.values for block in blocks])
+    marked = any(block.marks is not None for block in blocks)
+    marks = np.concatenate([block.all_marks for block in blocks]) if marked else None
+    return blocks[0]._replace(steps=steps, values=values, marks=marks)
 
 
 def put(history: History, block: Block, only: Collection[str] | None = None) -> None:
     """Writes a block to the history, or only the series of some names."""
-    metric, kind, columns, steps, values = block
+    metric, kind, columns, steps, values, marks = block
     names, width = columns.layout.names, len(columns.layout.names)
     if kind == "bucket":
         at = [i for i, name in enumerate(names) if only is None or name in only]
@@ -76,13 +88,11 @@ def put(history: History, block: Block, only: Collection[str] | None = None) -> 
             rows = Points(steps, block.last_steps, *cells).columns(at)
             history.put_thinned(metric, [names[i] for i in at], rows)
         return
-    if kind == "scalar":
-        held = np.ones_like(values, bool)
-    elif kind == "row":
-        held = values != ABSENT
+    if kind in ("scalar", "row"):
+        held = block.all_marks == Mark.HELD
     else:
         over = values[:, width:] if kind == "ratio" else None
-        names, values, held = with_totals(metric, columns.layout, values[:, :width], over)
+        names, values, held = with_totals(metric, columns.layout, values[:, :width], over, marks)
     if only is not None:
         at = [i for i, name in enumerate(names) if name in only]
         names, values, held = tuple(names[i] for i in at), values[:, at], held[:, at]

@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from .layout import Layout
 from .points import Points
-from .records import ABSENT, NORM_METRICS, Scalar, Vector
+from .records import Scalar, Vector
 from .table import Table
+from .totals import with_totals
 
 #: "model" tables have the one column ""; "layers" tables have parameter names and module paths.
 Scope = Literal["model", "layers"]
@@ -53,7 +53,9 @@ class History:
         for column, name in enumerate(names):
             scopes["layers" if name else "model"].append(column)
         for scope, at in scopes.items():
-            if (chosen := held.take(at, 1)).any():
+            chosen, known = held.take(at, 1), self._tables.get((metric, scope))
+            # A row with no values is needed only to replace an earlier one.
+            if chosen.any() or (at and known and steps.min() <= known.last_step):
                 table = self._table(metric, scope)
                 table.put([names[i] for i in at], steps, values.take(at, 1), chosen)
 
@@ -87,38 +89,15 @@ class History:
         self._table(metric, "model").put([""], np.array(steps), values, np.ones_like(values, bool))
 
     def _flush_vectors(self, metric: str) -> None:
-        for _, group in groupby(self._vectors.pop(metric), lambda v: id(v.layout)):
+        for _, group in groupby(
+            self._vectors.pop(metric), lambda v: (id(v.layout), v.over is None)
+        ):
             vectors = list(group)
-            steps = np.array([v.step for v in vectors])
+            layout, marks = vectors[0].layout, None
+            if any(v.marks is not None for v in vectors):
+                all_held = np.zeros(len(layout.names), np.uint8)
+                marks = np.stack([all_held if v.marks is None else v.marks for v in vectors])
             overs = [v.over for v in vectors if v.over is not None]
             values, over = np.stack([v.values for v in vectors]), np.stack(overs) if overs else None
-            names, values, held = with_totals(metric, vectors[0].layout, values, over)
-            self.put(metric, names, steps, values, held)
-
-
-def with_totals(
-    metric: str, layout: Layout, values: NDArray[np.float64], over: NDArray[np.float64] | None
-) -> tuple[tuple[str, ...], NDArray[np.float64], NDArray[np.bool_]]:
-    """Names, values and which are held, for the stacked vectors of one metric and layout.
-
-    Norms and ratios of norms gain a column for each module. A module's norm covers the members
-    that have a value; its ratio is given only when all of them have one.
-    """
-    held = values != ABSENT
-    if not layout.names or (metric not in NORM_METRICS and over is None):
-        return layout.names, values, held
-
-    def extended(norms: NDArray[np.float64]) -> NDArray[np.float64]:
-        norms = norms if held.all() else np.where(held, norms, 0)
-        return np.hstack([norms, layout.module_norms(norms)])
-
-    values = extended(values)
-    if over is not None:
-        bases = extended(over)
-        with np.errstate(all="ignore"):
-            values = np.where(values == 0, 0, values / bases)
-    alike = (held == held[0]).all()  # as is usual, and then one row tells all
-    how = np.logical_or if over is None else np.logical_and
-    modules_held = layout.reduce(how, held[:1] if alike else held)
-    modules_held = np.broadcast_to(modules_held, (len(held), len(layout.modules)))
-    return layout.names + layout.modules, values, np.hstack([held, modules_held])
+            names, values, held = with_totals(metric, layout, values, over, marks)
+            self.put(metric, names, np.array([v.step for v in vectors]), values, held)

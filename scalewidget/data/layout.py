@@ -37,12 +37,20 @@ class Layout:
         for name, index in (*((n, i) for i, n in enumerate(self.names)), *self.aliases):
             for path in ancestors(name):
                 members.setdefault(path, set()).add(index)
+        for index, name in enumerate(self.names):  # a module can have a value of its own
+            if name in members or not name:
+                members.setdefault(name, set()).add(index)
         return {path: sorted(indices) for path, indices in members.items()}
 
     @cached_property
     def modules(self) -> tuple[str, ...]:
         """Every module path that holds a parameter, the root's included."""
         return tuple(self._members)
+
+    @cached_property
+    def leaves(self) -> list[int]:
+        """The indices of the names that are not among `modules`."""
+        return [index for index, name in enumerate(self.names) if name not in self._members]
 
     @cached_property
     def _segments(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
@@ -60,6 +68,7 @@ class Layout:
         """L2 norms of [steps, modules] from those of [steps, names]."""
         with np.errstate(all="ignore"):
             total = np.sqrt(self.reduce(np.add, norms * norms))
+            norms = np.abs(norms)
             if ((norms > 1e150) | ((norms < 1e-150) & (norms > 0))).any():  # squares out of range
                 total = np.where(np.isnan(total), total, self.reduce(np.hypot, norms))
         return total

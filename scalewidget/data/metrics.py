@@ -17,7 +17,8 @@ class Metric:
     #: Whether every step has it, or only the steps whose ops are captured.
     cadence: Literal["step", "capture"] = "step"
     #: How the values of several ranks become one. "norm": the L2 norm over a parameter's shards,
-    #: with replicas counted once. "rms": the root mean square, weighted by `Vector.counts`.
+    #: with replicas counted once; a scalar has no shards. "rms": the root mean square, weighted
+    #: by `Vector.counts` if there are any. The others cover every rank that has a value.
     ranks: Literal["mean", "sum", "max", "min", "norm", "rms"] = "mean"
     #: How a module gets a value from the names inside it, if it does. "norm": their L2 norm.
     #: "ratio": the norm of their `Vector.values` over the norm of their `Vector.over`.

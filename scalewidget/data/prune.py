@@ -52,8 +52,10 @@ def _pruned(trace: Trace, drop: Callable[[int, tuple[int, ...]], bool]) -> Trace
         stand_ins.append((index,) if index in kept else producers)
 
     moved = {old: new for new, old in enumerate(kept)}
+    ids = {trace.nodes[index].id for index in kept}
     return replace(
         trace,
+        extras={id_: extra for id_, extra in trace.extras.items() if id_ in ids},
         nodes=tuple(
             replace(trace.nodes[index], producers=tuple(moved[i] for i in producers))
             for index, producers in kept.items()

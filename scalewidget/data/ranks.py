@@ -1,7 +1,8 @@
 """Merges what the ranks of a distributed job measured into what one process would have.
 
-Shards add up, replicas count once, and activations pool. A norm that lacks a shard is left out,
-since it would pass for a smaller one.
+The table of metrics says how each metric merges. In a trace, a parameter's shards add up, its
+replicas count once, and activations pool. A norm that lacks a shard is left out, since it would
+pass for a smaller one.
 """
 
 from __future__ import annotations
@@ -17,14 +18,17 @@ from numpy.typing import NDArray
 
 from .blocks import Block, Columns
 from .layout import Layout
-from .records import ABSENT, NORM_METRICS, Incident, Shard
+from .metrics import metric_named
+from .records import Incident, Mark, Shard
 from .stats import Stats, merge
 from .trace import Node, Trace
 
 _WHOLE = Shard(0, 1)
-#: Scalars that are not averaged over the ranks.
-_SUMMED = ("system/batch_size",)
-_LARGEST = ("skipped", "system/step_time", "system/memory")
+#: For each `Metric.ranks`, what combines two ranks' values once they are weighted.
+_COMBINE: dict[str, np.ufunc] = {
+    **{"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum},
+    **{"norm": np.hypot, "rms": np.hypot},
+}
 
 
 def listed(ranks: Iterable[int]) -> str:
@@ -40,7 +44,7 @@ def merge_blocks(by_rank: Sequence[Sequence[Block]]) -> Iterator[Block]:
     for scalar in (True, False):
         chosen = [[b for b in blocks if (b.kind == "scalar") == scalar] for blocks in by_rank]
         for parts in _aligned([blocks for blocks in chosen if blocks]):
-            if merged := _merge_scalars(parts) if scalar else _merge_vectors(parts):
+            if merged := _merge(parts):
                 yield merged
 
 
@@ -62,18 +66,6 @@ def _aligned(by_rank: Sequence[Sequence[Block]]) -> Iterator[list[Block]]:
         yield [by_rank[r][source[r, start]].take(row[r, start:end]) for r in present]
 
 
-def _merge_scalars(parts: list[Block]) -> Block:
-    metric, values = parts[0].metric, np.stack([part.values for part in parts])
-    with np.errstate(all="ignore"):
-        if metric in _SUMMED:
-            merged = values.sum(0)
-        elif metric in _LARGEST:
-            merged = values.max(0)
-        else:  # a mean of equal values must not round
-            merged = np.where((values == values[0]).all(0), values[0], (values / len(parts)).sum(0))
-    return parts[0]._replace(values=merged)
-
-
 class _Plan(NamedTuple):
     columns: Columns
     #: For each rank, which of its columns count, and where they go.
@@ -82,8 +74,8 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(ranks: tuple[Columns, ...], kind: str) -> _Plan:
-    """`kind` is "pooled", "sharded", or "first" for a value that is the same in every shard."""
+def _plan(ranks: tuple[Columns, ...], sharded: bool) -> _Plan:
+    """If `sharded`, each piece of a parameter counts once. Otherwise every rank counts."""
     position: dict[str, int] = {}
     aliases: dict[str, int] = {}
     seen: dict[str, set[Shard]] = {}
@@ -91,8 +83,8 @@ def _plan(ranks: tuple[Columns, ...], kind: str) -> _Plan:
     for columns in ranks:
         sources, targets = [], []
         for at, name in enumerate(columns.layout.names):
-            shard = columns.shards.get(name, _WHOLE) if kind == "sharded" else _WHOLE
-            if kind == "pooled" or shard not in seen.get(name, ()):
+            shard = columns.shards.get(name, _WHOLE) if sharded else _WHOLE
+            if not sharded or shard not in seen.get(name, ()):
                 seen.setdefault(name, set()).add(shard)
                 sources.append(at)
                 targets.append(position.setdefault(name, len(position)))
@@ -112,36 +104,57 @@ def _complete(shards: Iterable[Shard]) -> bool:
     return set(counts) == {len(counts)}
 
 
-def _merge_vectors(parts: list[Block]) -> Block | None:
-    metric, kind, _, steps, _ = parts[0]
-    parts = [part for part in parts if part.kind == kind]
-    sharded = metric in NORM_METRICS or kind == "ratio"
-    how = "pooled" if kind == "rms" else "sharded" if sharded else "first"
-    plan = _plan(tuple(part.columns for part in parts), how)
+def _merge(parts: list[Block]) -> Block | None:
+    """Takes the same steps from each rank. A ratio's two halves are merged each on its own."""
+    metric, kind, _, steps, *_ = parts[0]
+    parts = [part for part in parts if (part.kind == "ratio") == (kind == "ratio")]
+    how = metric_named(metric).ranks
+    plan = _plan(tuple(part.columns for part in parts), how == "norm")
     if not plan.complete:
         return None
-    halves = 2 if kind in ("ratio", "rms") else 1
-    total = np.zeros((len(steps), halves, len(plan.columns.layout.names)))
-    absent, nan = np.zeros((2, *total.shape), bool)
+    halves = 2 if kind == "ratio" else 1
+    shape = len(steps), 1, len(plan.columns.layout.names)
+    total, first = np.zeros((2, len(steps), halves, shape[2]))
+    weight = np.zeros(shape)
+    unknown, absent = np.zeros((2, *shape), bool)
+    nan, differs = np.zeros((2, *total.shape), bool)
     with np.errstate(all="ignore"):
         for part, (sources, targets) in zip(parts, plan.moves, strict=True):
-            values = part.values.reshape(len(steps), halves, -1)[..., sources]
-            if kind == "rms":  # the norm of all the elements, and the root of their count
-                values[:, 1] = np.sqrt(np.maximum(values[:, 1], 1))
-                values[:, 0] *= values[:, 1]
-            absent[..., targets] |= values == ABSENT
-            nan[..., targets] |= np.isnan(values)  # hypot lets an infinity hide a NaN
-            total[..., targets] = np.hypot(total[..., targets], values)
-        total[nan], total[absent] = np.nan, ABSENT
-        if kind == "rms":
-            kind, total = "vector", total[:, 0] / total[:, 1]
-    return Block(metric, kind, plan.columns, steps, total.reshape(len(steps), -1))
+            if not len(sources):  # a replica
+                continue
+            # Usually all ranks have the same names, and a slice is much faster than indices.
+            to = (..., slice(None) if np.array_equal(targets, range(shape[2])) else targets)
+            numbers = part.values.reshape(len(steps), -1, len(part.columns.layout.names))
+            numbers, marks = numbers[..., sources], part.all_marks[:, None, sources]
+            values, held, begun = numbers[:, :halves], marks == Mark.HELD, weight[to] > 0
+            counts = np.maximum(numbers[:, 1:], 1) if part.kind == how == "rms" else 1
+            # Dividing first keeps a mean of large values from overflowing.
+            terms = values / len(parts) if how == "mean" else values * np.sqrt(counts)
+            terms = np.where(begun, _COMBINE[how](total[to], terms), terms)
+            total[to] = np.where(held, terms, total[to])
+            if how in ("mean", "rms"):
+                first[to] = np.where(begun, first[to], values)
+                differs[to] |= held & (values != first[to])
+            weight[to] += held * counts
+            nan[to] |= held & np.isnan(values)  # hypot lets an infinity hide a NaN
+            unknown[to] |= marks == Mark.UNKNOWN
+            absent[to] |= marks == Mark.ABSENT
+        if how in ("mean", "rms"):  # equal values must not round
+            total = total * (len(parts) / weight) if how == "mean" else total / np.sqrt(weight)
+            total = np.where(differs, total, first)
+    total[nan] = np.nan
+    if how == "norm":  # only some of its shards have a value
+        unknown |= absent & (weight > 0)
+    marks = np.select([unknown, weight == 0], [Mark.UNKNOWN, Mark.ABSENT])[:, 0].astype(np.uint8)
+    kind, total = "vector" if kind == "rms" else kind, total.reshape(len(steps), -1)
+    return Block(metric, kind, plan.columns, steps, total, marks if marks.any() else None)
 
 
 def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: int) -> Trace:
     """Takes each rank's trace of one step, with the shards that its parameters are.
 
-    Tensors are matched by id. Those that the lowest rank lacks come after all of its own.
+    Tensors are matched by id. Those that the lowest rank lacks come after all of its own. A
+    tensor's extras are those of the lowest rank that has any; `by_rank` has the others'.
     """
     by_rank = {rank: parts[rank][0] for rank in sorted(parts)}
     position: dict[str, int] = {}
@@ -150,6 +163,7 @@ def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: 
     pieces: list[dict[Shard | int, tuple[Stats | None, Stats | None]]] = []
     modules: dict[str, str] = {}
     outputs: dict[str, int] = {}
+    extras: dict[str, Mapping[str, tuple[float, ...]]] = {}
     for rank, trace in by_rank.items():
         shards, places = parts[rank][1], []
         for at, node in enumerate(trace.nodes):
@@ -162,8 +176,9 @@ def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: 
             replicated = node.kind == "parameter" or node.op == "buffer"
             piece = shards.get(node.id, _WHOLE) if replicated else rank
             pieces[place].setdefault(piece, (trace.fwd[at], trace.bwd[at]))
-        modules = {**trace.modules, **modules}
-        outputs = {**{path: places[at] for path, at in trace.outputs.items()}, **outputs}
+        modules |= {path: name for path, name in trace.modules.items() if path not in modules}
+        outputs |= {path: places[at] for path, at in trace.outputs.items() if path not in outputs}
+        extras |= {id_: extra for id_, extra in trace.extras.items() if id_ not in extras}
     for place, held in enumerate(pieces):
         found = [piece for piece in held if isinstance(piece, Shard)]
         if found and not _complete(found):
@@ -190,6 +205,7 @@ def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: 
         outputs=outputs,
         keep=any(trace.keep for trace in by_rank.values()),
         notices=tuple(notices),
+        extras=extras,
         by_rank=by_rank,
     )
 

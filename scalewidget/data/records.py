@@ -13,9 +13,6 @@ from numpy.typing import NDArray
 
 from .layout import Layout
 
-NORM_METRICS = ("weight_norm", "grad_norm", "grad_norm_unclipped")
-ABSENT = -1.0
-
 
 class Mark(enum.IntEnum):
     """Whether a name has a value. If it has none, the number in its place means nothing."""

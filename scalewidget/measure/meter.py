@@ -16,13 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.records import ABSENT
 from ..data.stats import Stats, merge
 from . import lns, portable
 from .adapters import elements
 from .chunks import NATIVE
 from .cpu import calls
-from .norms import Norms, NormSums
+from .norms import ABSENT, Norms, NormSums
 from .results import Pending, Unmeasured
 from .spans import span_of, whole_spans
 from .torch_private import no_torch_function, plain_ops

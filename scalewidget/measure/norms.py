@@ -11,13 +11,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..data.records import ABSENT
 from . import portable
 from .adapters import elements
 from .cpu import calls
 from .results import Pending, Unmeasured
 from .spans import address_of, span_of
 from .transfers import Parcel, Transfers
+
+#: In place of a norm that is missing. No norm is negative.
+ABSENT = -1.0
 
 Norms = NDArray[np.float64]
 

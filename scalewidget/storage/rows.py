@@ -8,14 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..data.blocks import Block, Columns
 from ..data.layout import Layout
 from ..data.points import NO_STEP
 from ..data.records import (
-    ABSENT,
     Histogram,
     Incident,
+    Mark,
     ModelInfo,
     Notice,
     OptimizerInfo,
@@ -46,6 +47,8 @@ SERIES = {
 LATEST = ("model", "optimizers", "status")
 EVENTS = ("notice", "incident", "histogram")
 MAX_STEP = 2**53
+#: In these kinds of row, −1 stands for a name with no value, unless the detail says otherwise.
+_MARKED, _NO_VALUE = ("vector", "ratio", "rms", "row"), -1.0
 _OUTCOMES = ("captured", "replayed", "not_reproduced", "not_replayed", "update")
 _SCALAR = Columns(Layout(("",)), {})
 
@@ -57,7 +60,6 @@ class Encoder:
         self._placement = placement
         self._layouts: dict[Layout, int] = {}
         self._declared = 0
-        self._trace: Trace | None = None
 
     def start(self) -> Row:
         rank, ranks, _ = self._placement
@@ -87,8 +89,8 @@ class Encoder:
                 numbers = np.concatenate([[last], steps, values])
                 yield Row("bucket", int(first), metric, number, numbers)
             elif layout.names != ("",):
-                numbers = np.where(steps == NO_STEP, ABSENT, values)
-                yield Row("row", int(first), metric, number, numbers)
+                marks = np.where(steps == NO_STEP, Mark.ABSENT, Mark.HELD)
+                yield Row("row", int(first), metric, number, *_marked(values, marks))
             elif steps[0] != NO_STEP:
                 yield Row("scalar", int(first), metric, values=values)
 
@@ -106,29 +108,37 @@ class Encoder:
         return {name: (s.piece, s.pieces) for name, s in self._placement.shards.items()}
 
     def _vector(self, vector: Vector) -> Iterator[Row]:
-        step, metric, layout, values, over, *_ = vector
-        number = yield from self._declare(layout)
-        kind, trace = "vector", self._trace
-        if over is not None:
-            kind, values = "ratio", np.concatenate([values, over])
-        elif metric == "activation_rms" and trace is not None and trace.step == step:
-            # Ranks can be pooled only with the number of elements behind each value.
-            outputs = (trace.fwd[trace.outputs[path]] for path in layout.names)
-            counts = [stats.finite if stats else 0 for stats in outputs]
-            kind, values = "rms", np.concatenate([values, counts])
-        yield Row(kind, step, metric, number, values)
+        number = yield from self._declare(vector.layout)
+        kind, (values, detail) = "vector", _marked(vector.values, vector.marks)
+        if vector.over is not None:
+            kind, values = "ratio", np.concatenate([values, vector.over])
+        elif vector.counts is not None:
+            kind, values = "rms", np.concatenate([values, vector.counts])
+        yield Row(kind, vector.step, vector.metric, number, values, detail)
 
     def _trace_rows(self, trace: Trace) -> Iterator[Row]:
-        self._trace = trace
         detail = {
             "origin": trace.origin,
             "keep": trace.keep,
             "notices": trace.notices,
             "shards": self._shards(),
         }
+        if trace.extras:
+            detail["extras"] = traces.pack_extras(trace)
         yield Row("structure", trace.step, detail=traces.pack_structure(trace))
         yield Row("stats", trace.step, detail=traces.pack_stats(trace))
         yield Row("trace", trace.step, values=(trace.loss_scale,), detail=to_json(detail))
+
+
+def _marked(values: NDArray[np.float64], marks: NDArray | None) -> tuple[NDArray, bytes]:
+    """A row's values with −1 for each name that has none, and its detail."""
+    real, unknown = values == _NO_VALUE, np.zeros(0, bool)
+    if marks is not None:
+        real, unknown = real & (marks == Mark.HELD), marks == Mark.UNKNOWN
+        values = np.where(marks == Mark.HELD, values, _NO_VALUE)
+    masks = {"real": real, "unknown": unknown}
+    detail = {key: np.flatnonzero(mask).tolist() for key, mask in masks.items() if mask.any()}
+    return values, to_json(detail) if detail else b""
 
 
 def _event_row(record: Record) -> Row:
@@ -214,7 +224,19 @@ def read_blocks(window: Window, layouts: Mapping[int, Columns]) -> Iterator[Bloc
             block = Block(metric, kind, columns, window.steps[run], values)
             if kind == "bucket":
                 _check_buckets(block)
+            elif kind in _MARKED:
+                block = block._replace(marks=_read_marks(block, window.details_of(run)))
             yield block
+
+
+def _read_marks(block: Block, details: Mapping[bytes, list[int]]) -> NDArray[np.uint8] | None:
+    width = len(block.columns.layout.names)
+    marks = (block.values[:, :width] == _NO_VALUE).view(np.uint8)  # True is `Mark.ABSENT`
+    for detail, rows in details.items():
+        stored = json.loads(detail)
+        for key, mark in (("real", Mark.HELD), ("unknown", Mark.UNKNOWN)):
+            marks[np.ix_(rows, [index(at, width) for at in stored.get(key, ())])] = mark
+    return marks if marks.any() else None
 
 
 def _check_buckets(block: Block) -> None:
@@ -239,6 +261,7 @@ def read_trace(window: Window, at: int) -> tuple[Trace, dict[str, Shard]]:
         loss_scale=float(row.values[0]),
         keep=typed(detail["keep"], bool),
         notices=all_typed(detail["notices"], str),
+        extras=traces.unpack_extras(detail.get("extras", {})),
     )
     return trace, _read_shards(detail["shards"])
 

@@ -104,6 +104,7 @@ class Window:
         self.names, self.name_codes = _coded(names)
         self.steps: NDArray[np.int64] = steps.to_numpy()
         self.layouts: NDArray[np.int32] = layouts.to_numpy()
+        self._detail_sizes = pc.binary_length(self._details).to_numpy()
         self._offsets, self._values = values.offsets.to_numpy(), values.values.to_numpy()
 
     def rows_of(self, *kinds: str) -> NDArray[np.intp]:
@@ -126,6 +127,13 @@ class Window:
         if (self._offsets[rows + 1] - starts != width).any():
             raise ValueError("a row has the wrong number of values")
         return np.lib.stride_tricks.sliding_window_view(self._values, width)[starts]
+
+    def details_of(self, rows: NDArray[np.intp]) -> dict[bytes, list[int]]:
+        """Each detail that is not empty, with the places in `rows` of the rows that have it."""
+        found: dict[bytes, list[int]] = {}
+        for place in np.flatnonzero(self._detail_sizes[rows]).tolist():
+            found.setdefault(self._details[rows[place]].as_py(), []).append(place)
+        return found
 
     def spans_of(self, rows: NDArray[np.intp]) -> list[Span]:
         """The batch that holds each row."""

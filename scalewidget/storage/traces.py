@@ -148,6 +148,21 @@ def _function(nodes: int, label: object, kind: object, row: object, saved: Itera
     )
 
 
+def pack_extras(trace: Trace) -> dict[str, dict[str, list[str]]]:
+    """The numbers are text, since JSON has no NaN or infinity."""
+    return {
+        id_: {name: [repr(float(x)) for x in numbers] for name, numbers in extra.items()}
+        for id_, extra in trace.extras.items()
+    }
+
+
+def unpack_extras(stored: dict) -> dict[str, dict[str, tuple[float, ...]]]:
+    return {
+        id_: {name: tuple(map(float, numbers)) for name, numbers in extra.items()}
+        for id_, extra in stored.items()
+    }
+
+
 def pack_stats(trace: Trace) -> bytes:
     """Views share their source's statistics, which are stored once."""
     both = (*trace.fwd, *trace.bwd)

@@ -8,9 +8,11 @@ import pytest
 from scalewidget.data import run_data, table
 from scalewidget.data.history import History
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import ABSENT, Scalar, Vector
+from scalewidget.data.records import Scalar, Vector
 from scalewidget.data.run_data import RunData
 from scalewidget.data.trace import Trace
+
+from .samples import ABSENT, vector
 
 
 @pytest.fixture
@@ -55,8 +57,8 @@ def test_a_later_value_replaces_an_earlier_one_at_any_age():
 def test_modules_count_a_tied_weight_once_and_skip_what_is_absent():
     history = History()
     layout = Layout(("a.w", "b.bias", "c.w"), aliases=(("b.w", 0),))
-    history.add_vector(Vector(1, "grad_norm", layout, np.array([3.0, 4.0, ABSENT])))
-    history.add_vector(Vector(2, "grad_norm", layout, np.array([3e200, 4e200, ABSENT])))
+    history.add_vector(vector(1, "grad_norm", layout, [3.0, 4.0, ABSENT]))
+    history.add_vector(vector(2, "grad_norm", layout, [3e200, 4e200, ABSENT]))
     assert points_of(history, "grad_norm", "b") == pytest.approx({1: 5, 2: 5e200})
     assert points_of(history, "grad_norm") == pytest.approx({1: 5, 2: 5e200})
     assert points_of(history, "grad_norm", "c") == {}
@@ -64,8 +66,8 @@ def test_modules_count_a_tied_weight_once_and_skip_what_is_absent():
 
 def test_a_modules_ratio_needs_all_its_members():
     history, layout = History(), Layout(("a.w", "a.b", "c.w"))
-    moved, sizes = np.array([0.3, 0.4, ABSENT]), np.array([6.0, 8.0, 1.0])
-    history.add_vector(Vector(1, "update_ratio", layout, moved, sizes))
+    moved, sizes = [0.3, 0.4, ABSENT], np.array([6.0, 8.0, 1.0])
+    history.add_vector(vector(1, "update_ratio", layout, moved, sizes))
     assert points_of(history, "update_ratio", "a") == pytest.approx({1: 0.05})
     assert points_of(history, "update_ratio") == {}
 

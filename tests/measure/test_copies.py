@@ -7,8 +7,8 @@ import os
 import pytest
 import torch
 
-from scalewidget.data.records import ABSENT
 from scalewidget.measure import WeightCopies, copies, spill
+from scalewidget.measure.norms import ABSENT
 
 from .truth import as_float64, close_to, true_norm
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
-from scalewidget.data.records import ABSENT
 from scalewidget.measure import Unmeasured, WeightCopies, describe, is_measurable, unobserved
+from scalewidget.measure.norms import ABSENT
 
 from .truth import as_float64, assert_stats, close_to, true_norm
 

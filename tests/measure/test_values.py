@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from scalewidget.data.records import ABSENT
+from scalewidget.measure.norms import ABSENT
 
 from .truth import as_float64, assert_stats, close_to, true_norm
 

@@ -9,13 +9,14 @@ import pytest
 from scalewidget import Run
 from scalewidget.capture.steps import trace_records
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import ABSENT, Placement, Scalar, Shard, Vector
+from scalewidget.data.records import Placement, Scalar, Shard, Vector
 from scalewidget.data.trace import Node, Trace
 from scalewidget.storage import stream
 from scalewidget.storage.resume import earlier_data
 from scalewidget.storage.stored import StoredRun
 
 from ..browser.samples import stats_of
+from ..data.samples import ABSENT, vector
 from .samples import LAYOUT, loss_at, norms_at, records_at, series, write, write_steps
 
 
@@ -67,7 +68,7 @@ def test_a_job_may_restart_at_another_size(tmp_path):
 
 def test_odd_values_in_shards(tmp_path):
     for rank, values in enumerate([[np.inf, 1e300, ABSENT], [np.nan, 1e300, 1]]):
-        write(tmp_path, [Vector(1, "grad_norm", LAYOUT, np.array(values))], sharded(rank, 2))
+        write(tmp_path, [vector(1, "grad_norm", LAYOUT, values)], sharded(rank, 2))
     found = Run.load(tmp_path).history().set_index("name")["value"]
     assert math.isnan(found["a.weight"])
     assert found["a.bias"] == pytest.approx(math.sqrt(2) * 1e300)

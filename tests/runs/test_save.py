@@ -5,10 +5,11 @@ import torch
 
 from scalewidget import Run, Tracker
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import ABSENT, Histogram, Notice, Scalar, Vector
+from scalewidget.data.records import Histogram, Notice, Scalar
 from scalewidget.data.run_data import RunData
 from scalewidget.views.tables import history_table
 
+from ..data.samples import ABSENT, vector
 from .samples import assert_same, in_order, net, series, train, write_steps
 
 
@@ -40,9 +41,9 @@ def test_thinned_history_is_saved_whole(tmp_path):
     layout = Layout(tuple(f"block{i // 10}.w{i}" for i in range(300)))
     random, data = np.random.default_rng(0), RunData()
     for step in range(1, 4001):
-        norms = random.random(300)
+        norms = random.random(300).tolist()
         norms[7], norms[8] = ABSENT, np.nan if step == 77 else 1
-        data.add(Vector(step, "grad_norm", layout, norms))
+        data.add(vector(step, "grad_norm", layout, norms))
     data.add(*(Scalar(step, "signed", random.normal()) for step in range(40_000)))
     run = Run._of(data)
     assert len(series(run, "grad_norm", "block0.w0")) < 2500

@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import ABSENT, Scalar, Vector
+from scalewidget.data.records import Scalar
 from scalewidget.data.run_data import RunData
 from scalewidget.data.trace import Node, Trace
 from scalewidget.views.norm_chart import MAX_LINES, MAX_POINTS, norm_chart
+
+from ..data.samples import ABSENT, vector
 
 LAYOUT = Layout(("a.weight", "a.bias", "b.weight"))
 
@@ -21,7 +23,7 @@ def run_of(*rows):
 
 
 def add(data, row):
-    data.add(Vector((data.last_step or 0) + 1, "grad_norm", LAYOUT, np.array(row, float)))
+    data.add(vector((data.last_step or 0) + 1, "grad_norm", LAYOUT, row))
 
 
 def chart_of(data, names=None, metric="grad_norm"):
