@@ -3,6 +3,7 @@ import { Histogram } from "../inspector/Histogram";
 import { cellText, FIELDS } from "../inspector/StatsTable";
 import { subjectNamed } from "../inspector/subject";
 import { DIRECTIONS, type Direction } from "../state/protocol";
+import { captureName } from "../state/shownStep";
 import type { Stats } from "../state/stats";
 import type { Store } from "../state/store";
 import { formatNumber, formatShape } from "../ui/format";
@@ -29,7 +30,9 @@ export function PairMeasures({ store, pair, name }: { store: Store; pair: Pair; 
           const own = { a, b }[side];
           const { index = -1, dtype } = own?.node ?? {};
           const shape = formatShape(pair[side].shapes[index] ?? []);
-          const facts = [shape, dtype, pair[side].notes.get(index)].filter(Boolean);
+          const facts = [captureName(pair[side]), shape, dtype, pair[side].notes.get(index)].filter(
+            Boolean,
+          );
           return (
             <span key={side}>
               <Tag side={side} /> {own ? facts.join(" · ") : "not in this run"}

@@ -2,13 +2,10 @@
 import { Bar, markerPath } from "../scales/Bar";
 import { barY, type Layout, ROW_HEIGHT, ZERO_LANE } from "../scales/layout";
 import { type Reading, read, subjectOf, valueText } from "../scales/reading";
-import { nodesOf } from "../scales/rows";
 import type { ScalesState } from "../scales/state";
-import { countFlags } from "../state/flags";
 import { METRIC_LABELS } from "../state/metrics";
 import type { Direction } from "../state/protocol";
 import type { Item } from "../state/tree";
-import { Flags } from "../ui/Flags";
 import { itemIn, type Pair, SIDES, type Side } from "./align";
 import { difference } from "./difference";
 import { Difference, Tag } from "./Tag";
@@ -27,7 +24,7 @@ function compared({ state, pair, item }: Props) {
   const reading = (side: Side, direction: Direction): Reading | null => {
     const all = state.span.value === "all" && (side === "a" ? run.value : run.value.other)?.traces;
     const view = { trace: pair[side], metric: metric.value, spanned: all || [pair[side]] };
-    return items[side] && read(items[side], direction, { ...view, pinned: null });
+    return items[side] && read(items[side], direction, { ...view, pinned: null, closed: "output" });
   };
   return state.directions.value.map((direction) => ({
     direction,
@@ -37,33 +34,14 @@ function compared({ state, pair, item }: Props) {
   }));
 }
 
-/** Which run has the row, if only one does, and the flags, by run where they are not the same. */
-export function PairChips({ state, pair, item, open }: Props & { open: boolean }) {
-  const sides = SIDES.flatMap((side) => {
-    const own = itemIn(item, pair[side]);
-    const counts =
-      own && !open ? countFlags(nodesOf(own), pair[side], state.store.limits.value) : [];
-    return own ? [{ side, counts }] : [];
-  });
-  const [first, second] = sides;
-  if (!first) return null;
-  if (second && String(first.counts) !== String(second.counts)) {
-    return sides
-      .filter(({ counts }) => counts.length)
-      .map(({ side, counts }) => [
-        <Tag key={side} side={side} />,
-        <Flags key="" counts={counts} />,
-      ]);
-  }
+/** Which run has the row, if only one does. */
+export function OnlyIn({ pair, item }: Omit<Props, "state">) {
+  const [side, other] = SIDES.filter((one) => itemIn(item, pair[one]));
+  if (!side || other) return null;
   return (
-    <>
-      {!second && (
-        <span class="sw-chip sw-only" data-side={first.side}>
-          only {first.side.toUpperCase()}
-        </span>
-      )}
-      <Flags counts={first.counts} />
-    </>
+    <span class="sw-chip sw-only" data-side={side}>
+      only {side.toUpperCase()}
+    </span>
   );
 }
 
@@ -93,11 +71,7 @@ export function PairCells({ layout, open, ...props }: Props & { layout: Layout; 
       >
         {bars.map(({ direction, a, b }, i) => {
           const y = barY(i, bars.length);
-          const main = a ?? b;
-          const reading = main && {
-            ...main,
-            inside: Number.isNaN(main.value) ? main.inside : null,
-          };
+          const reading = a ?? b;
           return (
             <g key={direction} class={`sw-${direction}`} data-only={a ? undefined : "b"}>
               {a && b && a.value >= 0 && b.value >= 0 && (
@@ -116,12 +90,14 @@ export function PairCells({ layout, open, ...props }: Props & { layout: Layout; 
           );
         })}
       </svg>
-      {bars.map(({ direction, size }) => (
-        // biome-ignore lint/a11y: a cell of a virtual list
-        <div key={direction} class="sw-row-value sw-pair" role="gridcell">
-          <Difference size={size} />
-        </div>
-      ))}
+      <div class="sw-row-values">
+        {bars.map(({ direction, size }) => (
+          // biome-ignore lint/a11y: a cell of a virtual list
+          <div key={direction} class="sw-row-value sw-pair" role="gridcell">
+            <Difference size={size} />
+          </div>
+        ))}
+      </div>
     </>
   );
 }

@@ -42,9 +42,7 @@ export function FormatFit({ store, trace, node }: FitProps) {
     });
   if (!fits(chosen).some(Boolean)) return null;
   const gradient = trace.bwd[node.index];
-  const choose = (name: string) => () => {
-    store.format.value = name;
-  };
+  const choose = (name: string) => () => store.chooseFormat(name);
   return (
     <section class="sw-fit" aria-label="Number formats">
       <table class="sw-stats">

@@ -27,9 +27,9 @@ export class FindingsState {
 
   /** The finding that was clicked, for as long as its place stays selected. */
   readonly active = computed(() => {
-    const { selected, structure } = this.store;
+    const { selectedId, structure } = this.store;
     const finding = this.all.value.find((other) => keyOf(other) === this.clicked.value);
-    return finding && targetOf(finding, structure.value) === selected.value ? finding : null;
+    return finding && targetOf(finding, structure.value) === selectedId.value ? finding : null;
   });
 
   /** The tensors that are lit, from the active finding's op to the loss. */

@@ -10,9 +10,8 @@ import {
   PILL_HEIGHT,
   STRIP_HEIGHT,
   stackOf,
-  titleOf,
 } from "./labels";
-import { type CardReading, type Reading, worstOf } from "./readings";
+import { type CardReading, type Reading, readingText, worstOf } from "./readings";
 import type { Item } from "./tree";
 
 export type Looks = ReturnType<typeof looksOf>;
@@ -35,6 +34,7 @@ function styleOf(scale: ColourScale, { status, value }: Reading) {
 
 interface CardProps {
   item: Item;
+  title: string;
   looks: Looks;
   width: number;
   reading: CardReading;
@@ -43,9 +43,9 @@ interface CardProps {
   direction: Direction;
 }
 
-export function Card({ item, looks, width, reading, notes, scale, direction }: CardProps) {
+export function Card({ item, title, looks, width, reading, notes, scale, direction }: CardProps) {
   const pill = looks === "parameter";
-  const height = pill ? PILL_HEIGHT : CARD_HEIGHT + (reading.members ? STRIP_HEIGHT : 0);
+  const height = pill ? PILL_HEIGHT : CARD_HEIGHT + (looks === "repeat" ? STRIP_HEIGHT : 0);
   const outline = outlineOf(looks, width, height);
   const left = INSET + (looks === "output" ? 6 : 0);
   return (
@@ -57,19 +57,18 @@ export function Card({ item, looks, width, reading, notes, scale, direction }: C
       <path class="sw-graph-halo" d={outline} />
       <path class="sw-graph-face" d={outline} />
       <text class="sw-graph-title" x={left} y={15}>
-        {titleOf(item)}
+        {title}
       </text>
       <text
         class="sw-graph-value"
         {...(pill ? { x: width - INSET, y: 15, "text-anchor": "end" } : { x: left, y: 29 })}
       >
-        {reading.worst && reading.status !== "none" && `worst ${reading.worst.title} · `}
-        {reading.text}
+        {readingText(reading)}
       </text>
       {(looks === "module" || looks === "range") && (
         <path class="sw-graph-plus" d={`M${width - 14} 25.5h7m-3.5 -3.5v7`} />
       )}
-      {reading.members && (
+      {looks === "repeat" && reading.members && (
         <>
           <text class="sw-graph-count" x={width - INSET} y={15} text-anchor="end">
             {countOf(item)}

@@ -70,7 +70,11 @@ export function Drawing(props: DrawingProps) {
           if (!picture.open.has(item)) return null;
           const subtitle = subtitleOf(flow, item, notesOf(item));
           const canFocus = item.kind === "module" && item !== picture.plan.scene.focus;
-          return placed(item, rect, <Frame {...{ item, rect, subtitle, canFocus }} />);
+          return placed(
+            item,
+            rect,
+            <Frame {...{ rect, subtitle, canFocus }} title={titleOf(flow, item)} />,
+          );
         })}
       </g>
       {LAYERS.map((relation) => (
@@ -83,7 +87,12 @@ export function Drawing(props: DrawingProps) {
       <g>
         {items.map(([item, rect]) => {
           if (picture.open.has(item)) return null;
-          const facts = { item, looks: looksOf(flow, item), reading: readCard(gauge, item) };
+          const facts = {
+            item,
+            title: titleOf(flow, item),
+            looks: looksOf(flow, item),
+            reading: readCard(gauge, item),
+          };
           const look = { width: rect.width, notes: notesOf(item), scale, direction };
           return placed(item, rect, <Card {...facts} {...look} />);
         })}
@@ -93,29 +102,30 @@ export function Drawing(props: DrawingProps) {
 }
 
 /** A module's path or a tensor's id, as the other views name them. */
-export function nameOf({ flow }: Gauge, item: Item): string {
+export function nameOf({ flow }: Gauge, card: Item): string {
+  const item = card.standsFor ?? card;
   if (item.kind === "module") return item.path;
   if (item.kind === "repeat") return `${item.title} × ${item.members.length}`;
   const vertex = item.kind === "vertex" ? flow.vertices[item.vertices[0] ?? -1] : undefined;
-  if (vertex?.role === "output") return item.title;
+  if (vertex?.role === "output") return titleOf(flow, item);
   return flow.structure.nodes[vertex?.row ?? -1]?.id ?? item.title;
 }
 
 interface FrameProps {
-  item: Item;
+  title: string;
   rect: Rect;
   subtitle: string;
   canFocus: boolean;
 }
 
-function Frame({ item, rect: { width, height }, subtitle, canFocus }: FrameProps) {
+function Frame({ title, rect: { width, height }, subtitle, canFocus }: FrameProps) {
   return (
     <>
       <rect class="sw-graph-frame" {...{ width, height }} rx={9} />
       <rect class="sw-graph-header" width={width} height={HEADER} rx={9} />
       <path class="sw-graph-minus" d="M10 12.5h7" />
       <text class="sw-graph-heading" x={22} y={16.5}>
-        {titleOf(item)}
+        {title}
         <tspan class="sw-graph-note" dx={6}>
           {subtitle}
         </tspan>
@@ -147,7 +157,7 @@ function Wire({
   return (
     <g data-kind={strand.wire.kind} transform={`translate(${origin.x} ${origin.y})`}>
       <path class="sw-graph-wire" d={path}>
-        <title>{`${strand.wire.source.title} ${shape}`}</title>
+        <title>{`${titleOf(flow, strand.wire.source)} ${shape}`}</title>
       </path>
       {arrives && (
         <path class="sw-graph-arrow" data-blocked={blocked} d={`M${end.x} ${end.y}${head}`} />

@@ -6,15 +6,16 @@
 import { type Signal, useSignal } from "@preact/signals";
 import { useEffect, useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import { findingsOf } from "../findings/state";
+import { captureName } from "../state/shownStep";
 import type { Store } from "../state/store";
 import type { Trace } from "../state/trace";
 import { IconButton } from "../ui/Icon";
+import { measurer } from "../ui/measure";
 import { type Size, useSize } from "../ui/useSize";
 import { colourScale } from "./colour";
 import { Drawing } from "./Drawing";
 import { downloadPicture } from "./download";
 import { Legend } from "./Legend";
-import { measurer } from "./labels";
 import { marksOf, searchFlow } from "./marks";
 import type { Picture } from "./place";
 import type { Gauge } from "./readings";
@@ -51,7 +52,7 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
   // An element has no font until it is in the page.
   const inPage = pane.width > 0;
   const measure = useMemo(() => (inPage && view.current ? measurer(view.current) : null), [inPage]);
-  useLayoutEffect(() => state.follow(), [store.selected.value]);
+  useLayoutEffect(() => state.follow(), [store.selectedId.value]);
   const { picture, trace, error } = usePicture(state, latest, pane, measure);
   const hover = useSignal<Hover>(null);
 
@@ -93,8 +94,14 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
     : noticeOf(trace, picture);
   useEffect(() => {
     if (!downloading.value) return;
-    const name = `${store.run.peek().status?.model.name || "graph"}-step-${trace.step}`;
-    if (view.current && picture) downloadPicture(view.current, picture, name);
+    const model = store.run.peek().status?.model.name || "graph";
+    const caption = [
+      `${picture?.plan.scene.focus?.path ?? model}, in ${captureName(trace)}`,
+      selection ? `Selected: ${selection.name}` : "",
+    ];
+    const name = `${model}-step-${trace.step}`;
+    if (view.current && picture && measure)
+      downloadPicture(view.current, picture, name, caption.filter(Boolean), measure);
     downloading.value = false;
   }, [downloading.value]);
 
@@ -118,23 +125,28 @@ function Graph({ state, trace: latest }: { state: GraphState; trace: Trace }) {
       </div>
       <div class="sw-graph-footer">
         {gauge && measure && (
-          <Legend {...{ gauge, scale, measure }} width={pane.width - BUTTONS_WIDTH} />
+          <Legend
+            {...{ gauge, scale, measure }}
+            width={pane.width - BUTTONS_WIDTH}
+            finding={!!active.value}
+          />
         )}
-        <span class="sw-spacer" />
-        <IconButton icon="minus" label="Zoom out" onClick={() => camera.zoomBy(1 / ZOOM_STEP)} />
-        <IconButton icon="plus" label="Zoom in" onClick={() => camera.zoomBy(ZOOM_STEP)} />
-        <IconButton icon="fit" label="Fit the graph" onClick={() => camera.fit()} />
-        <button
-          type="button"
-          class="sw-button"
-          title="Download as SVG"
-          disabled={!picture}
-          onClick={() => {
-            downloading.value = true;
-          }}
-        >
-          ↓ SVG
-        </button>
+        <span class="sw-graph-zoom">
+          <IconButton icon="minus" label="Zoom out" onClick={() => camera.zoomBy(1 / ZOOM_STEP)} />
+          <IconButton icon="plus" label="Zoom in" onClick={() => camera.zoomBy(ZOOM_STEP)} />
+          <IconButton icon="fit" label="Fit the graph" onClick={() => camera.fit()} />
+          <button
+            type="button"
+            class="sw-button"
+            title="Download as SVG"
+            disabled={!picture}
+            onClick={() => {
+              downloading.value = true;
+            }}
+          >
+            ↓ SVG
+          </button>
+        </span>
       </div>
     </div>
   );

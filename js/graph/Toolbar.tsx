@@ -20,16 +20,18 @@ export function Toolbar({ state, direction, found }: ToolbarProps) {
   return (
     <div class="sw-toolbar sw-graph-toolbar">
       <Breadcrumb state={state} />
+      <span class="sw-spacer" />
       {found && <NextMatch state={state} found={found} />}
       <Select
         label="Colour by"
+        caption="Colour by"
         value={direction}
         options={COLOURS}
         onChange={(choice) => {
           state.direction.value = choice;
         }}
       />
-      <Toggle on={state.saved} label="Saved" hint="Show what each op saves for backward" />
+      <Toggle on={state.saved} label="Saved memory" hint="Show what each op saves for backward" />
       <Toggle
         on={state.bookkeeping}
         label="All nodes"
@@ -57,7 +59,9 @@ function Breadcrumb({ state }: { state: GraphState }) {
   const selected = trailOf(state.anchoredItem());
   const trail = (!focus || selected.includes(focus) ? selected : trailOf(focus))
     .filter(({ kind, parent }) => kind === "module" && parent)
-    .reverse();
+    .reverse()
+    // `block.0` already names the list `block`.
+    .filter((box, i, all) => box === focus || !all[i + 1]?.title.startsWith(`${box.title}.`));
   const crumb = (box: Item | null, text: string) => (
     <button
       key={box?.key}
@@ -81,7 +85,7 @@ function Breadcrumb({ state }: { state: GraphState }) {
 
 function NextMatch({ state, found }: { state: GraphState; found: readonly TensorNode[] }) {
   const ids = found.map(({ id }) => id);
-  const at = ids.indexOf(state.store.selected.value ?? "");
+  const at = ids.indexOf(state.store.selectedId.value ?? "");
   const next = ids[(at + 1) % ids.length];
   const count = `${at < 0 ? "" : `${at + 1} of `}${formatInteger(ids.length)}`;
   return (

@@ -3,7 +3,7 @@ import { METRIC_LABELS } from "../state/metrics";
 import { formatBytes, formatInteger, formatShape } from "../ui/format";
 import type { Size } from "../ui/useSize";
 import { nameOf } from "./Drawing";
-import { type Gauge, readCard, resultOf, savedBy, shapeLeaving } from "./readings";
+import { type Gauge, readCard, readingText, resultOf, savedBy, shapeLeaving } from "./readings";
 import type { Item } from "./tree";
 import type { Point } from "./wire-path";
 
@@ -22,7 +22,8 @@ interface TooltipProps {
   pane: Size;
 }
 
-export function Tooltip({ item, gauge, saved, at, pane }: TooltipProps) {
+export function Tooltip({ item: card, gauge, saved, at, pane }: TooltipProps) {
+  const item = card.standsFor ?? card;
   const { flow, trace, metric } = gauge;
   const { structure } = flow;
   const result = resultOf(flow, item);
@@ -31,7 +32,9 @@ export function Tooltip({ item, gauge, saved, at, pane }: TooltipProps) {
   const labels = new Set(vertex?.nodes.map((node) => structure.graphNodes[node]?.label));
   const facts = [
     item.kind === "module" && structure.modules.get(item.path),
-    vertex?.role === "op" ? [...labels].slice(-MOST_LINES).join(", ") : vertex?.role,
+    vertex?.role === "op"
+      ? [...labels].slice(-MOST_LINES).join(", ")
+      : vertex?.role !== "output" && vertex?.role,
     item.children.length > 0 && `${formatInteger(item.vertices.length)} nodes`,
     shape && formatShape(shape),
   ];
@@ -45,11 +48,10 @@ export function Tooltip({ item, gauge, saved, at, pane }: TooltipProps) {
       <strong>{nameOf(gauge, item)}</strong>
       <div class="sw-muted">{facts.filter(Boolean).join(" · ")}</div>
       {(["fwd", "bwd"] as const).map((direction) => {
-        const { text, worst } = readCard({ ...gauge, direction }, item);
+        const text = readingText(readCard({ ...gauge, direction }, item));
         return (
           <div key={direction} class={`sw-${direction}`}>
             {direction === "fwd" ? "forward" : "gradient"} {METRIC_LABELS[metric]}: {text}
-            {worst && ` in ${worst.title}`}
           </div>
         );
       })}
@@ -59,7 +61,12 @@ export function Tooltip({ item, gauge, saved, at, pane }: TooltipProps) {
         <div>It is not in the graph that backward ran.</div>
       )}
       {vertex && <div>{trace.notes.get(vertex.row ?? -1)}</div>}
-      {item.kind === "module" && <div class="sw-muted">Click to open, Shift-click to select</div>}
+      {item.kind === "module" && <div>The numbers are of what the module returned.</div>}
+      {vertex?.role === "output" && <div>The tensor that backward() was called on: the loss.</div>}
+      {card.kind === "module" && <div class="sw-muted">Click to open, Shift-click to select</div>}
+      {card.kind === "outside" && (
+        <div class="sw-muted">Outside the module in focus. Click to show the whole graph.</div>
+      )}
       {bytes > 0 && <div>Saves {formatBytes(bytes)} for backward</div>}
       {saved &&
         vertex &&

@@ -1,14 +1,16 @@
-/** Saves the whole picture, with its legend, as an SVG file that needs no style sheet. */
+/** Saves the whole picture, with a caption and its legend, as an SVG file that needs no style sheet. */
+
+import type { Measure } from "../ui/measure";
 import type { Size } from "../ui/useSize";
 import { MARGIN } from "./camera";
-import { LEGEND_HEIGHT } from "./Legend";
 
 const SVG = "http://www.w3.org/2000/svg";
 const PAINT = ["fill", "fill-opacity", "stroke", "stroke-opacity", "stroke-width", "opacity"];
 const LINE = [...PAINT, "stroke-dasharray", "stroke-linecap", "stroke-linejoin"];
 const TEXT = [...PAINT, "font-family", "font-size", "font-weight"];
-/** The ring and the buttons that only a live page has. */
-const INTERACTIVE = ".sw-graph-focus, .sw-graph-header, .sw-graph-halo";
+/** The buttons that only a live page has, and the rings that are not lit. */
+const INTERACTIVE = '.sw-graph-focus, .sw-graph-header, .sw-graph-halo[stroke="none"]';
+const CAPTION_LINE = 18;
 
 function withStyles(original: Element): Element {
   const copy = original.cloneNode(true) as Element;
@@ -23,7 +25,13 @@ function withStyles(original: Element): Element {
   return copy;
 }
 
-export function downloadPicture(view: Element, picture: Size, name: string): void {
+export function downloadPicture(
+  view: Element,
+  picture: Size,
+  name: string,
+  caption: readonly string[],
+  measure: Measure,
+): void {
   const [drawing, legend] = [".sw-graph-drawing", ".sw-graph-legend"].map((part) =>
     view.querySelector(part),
   );
@@ -33,21 +41,24 @@ export function downloadPicture(view: Element, picture: Size, name: string): voi
     for (const [key, value] of Object.entries(attributes)) element.setAttribute(key, `${value}`);
     return element;
   };
-  const width = Math.max(picture.width, Number(legend.getAttribute("width"))) + 2 * MARGIN;
-  const height = picture.height + LEGEND_HEIGHT + 3 * MARGIN;
-  const file = create("svg", {
-    width,
-    height,
-    viewBox: `${-MARGIN} ${-MARGIN} ${width} ${height}`,
-  });
+  const [keyWidth, keyHeight] = ["width", "height"].map((side) =>
+    Number(legend.getAttribute(side)),
+  ) as [number, number];
+  const lines = caption.map((line) => measure(line, "title"));
+  const top = MARGIN + CAPTION_LINE * caption.length + 6;
+  const width = Math.ceil(Math.max(picture.width, keyWidth, ...lines)) + 2 * MARGIN;
+  const height = Math.ceil(top + picture.height + keyHeight) + 2 * MARGIN;
+  const file = create("svg", { width, height, viewBox: `${-MARGIN} ${-top} ${width} ${height}` });
   const key = create("g", { transform: `translate(0 ${picture.height + MARGIN})` });
   key.append(withStyles(legend));
-  const fill = getComputedStyle(view).backgroundColor;
-  file.append(
-    create("rect", { x: -MARGIN, y: -MARGIN, width, height, fill }),
-    withStyles(drawing),
-    key,
-  );
+  const { backgroundColor, color, fontFamily } = getComputedStyle(view);
+  const font = { fill: color, "font-family": fontFamily, "font-size": 12 };
+  const heading = caption.map((textContent, i) => {
+    const place = { y: MARGIN - top + 10 + i * CAPTION_LINE, "font-weight": i ? 400 : 600 };
+    return Object.assign(create("text", { ...font, ...place }), { textContent });
+  });
+  const paper = create("rect", { x: -MARGIN, y: -top, width, height, fill: backgroundColor });
+  file.append(paper, ...heading, withStyles(drawing), key);
 
   const blob = new Blob([new XMLSerializer().serializeToString(file)], { type: "image/svg+xml" });
   const link = Object.assign(document.createElement("a"), { download: `${name}.svg` });

@@ -3,14 +3,12 @@ import { groupBy } from "../state/groupBy";
 
 import type { Trace } from "../state/trace";
 import { formatBytes, formatInteger } from "../ui/format";
+import type { Measure } from "../ui/measure";
 import type { Flow } from "./flow";
 import type { Sizes } from "./place-box";
-import { savedBy, shapeLeaving } from "./readings";
+import { LONGEST_WHY, savedBy, shapeLeaving } from "./readings";
 import type { Scene, Strand, Wire } from "./scene";
 import type { Item } from "./tree";
-
-/** The width of a text in one of the styles that graph.css defines. */
-export type Measure = (text: string, style: "title" | "small") => number;
 
 export const CARD_HEIGHT = 36;
 export const PILL_HEIGHT = 22;
@@ -25,7 +23,10 @@ const MOST_NOTES = 3;
 export const wireText = (flow: Flow, trace: Trace, { source, vertex }: Wire) =>
   shapeLeaving(flow, trace, source, vertex)?.join("×") ?? "";
 
-export function titleOf({ title }: Item): string {
+export function titleOf(flow: Flow, item: Item): string {
+  const stack = item.standsFor?.members.length ? ` ${countOf(item.standsFor)}` : "";
+  const isRoot = looksOf(flow, item.standsFor ?? item) === "output";
+  const title = isRoot ? "backward starts" : item.title + stack;
   const [head, tail] = [title.slice(0, LONGEST_TITLE / 2 - 1), title.slice(-LONGEST_TITLE / 2)];
   return title.length > LONGEST_TITLE ? `${head}…${tail}` : title;
 }
@@ -83,7 +84,7 @@ export function sizesOf(scene: Scene, trace: Trace, saved: boolean, measure: Mea
   const changed = changesShape(scene, trace);
   return {
     card(item) {
-      const [looks, title] = [looksOf(flow, item), measure(titleOf(item), "title")];
+      const [looks, title] = [looksOf(flow, item), measure(titleOf(flow, item), "title")];
       const stopped = item.vertices.some((v) => flow.vertices[v]?.stop === "detached");
       const value = small(stopped ? "detached" : WIDEST_VALUE);
       if (looks === "parameter") {
@@ -91,7 +92,8 @@ export function sizesOf(scene: Scene, trace: Trace, saved: boolean, measure: Mea
         return { width, height: PILL_HEIGHT, axis: PILL_HEIGHT / 2 };
       }
       const notes = notesOf(item);
-      const worst = small(`worst ${item.members.at(-1)?.title} · `);
+      const last = (item.standsFor ?? item).members.at(-1);
+      const worst = last ? small(`${last.title} ${LONGEST_WHY} `) : 0;
       const lines = {
         repeat: [title + small(countOf(item)) + 18, worst + value],
         module: [title, value + 12],
@@ -99,7 +101,7 @@ export function sizesOf(scene: Scene, trace: Trace, saved: boolean, measure: Mea
         input: [title + 6, value + 6],
         output: [title + 6, value + 6],
         op: [title, value],
-        outside: [title, value],
+        outside: [title, worst + value],
       }[looks];
       const width = Math.max(...lines.map((line) => line + 2 * INSET), ...notes.map(small));
       const below = notes.length * NOTE_HEIGHT + (looks === "repeat" ? STRIP_HEIGHT : 0);
@@ -107,27 +109,11 @@ export function sizesOf(scene: Scene, trace: Trace, saved: boolean, measure: Mea
     },
     header(item) {
       const subtitle = small(subtitleOf(flow, item, notesOf(item)));
-      return Math.ceil(measure(titleOf(item), "title") + subtitle + 58);
+      return Math.ceil(measure(titleOf(flow, item), "title") + subtitle + 58);
     },
     label(strand) {
       if (!changed.has(strand)) return 0;
       return Math.ceil(small(wireText(flow, trace, strand.wire))) + stackOf(strand.wire.source);
     },
-  };
-}
-
-/** Measures with the fonts that an element's text is drawn in. */
-export function measurer(element: Element): Measure {
-  const context = document.createElement("canvas").getContext("2d");
-  const family = getComputedStyle(element).fontFamily;
-  const widths = new Map<string, number>();
-  return (text, style) => {
-    let width = widths.get(style + text);
-    if (width === undefined && context) {
-      context.font = `${style === "title" ? "600 12px" : "10.5px"} ${family}`;
-      width = context.measureText(text).width;
-      widths.set(style + text, width);
-    }
-    return width ?? text.length * 7;
   };
 }

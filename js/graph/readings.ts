@@ -21,66 +21,93 @@ export interface Gauge {
 
 const without = (status: Reading["status"], text: string) => ({ status, value: Number.NaN, text });
 
-function faultAt({ flow, trace, direction }: Gauge, index: number): string | null {
-  const vertex = flow.vertices[index];
-  const row = vertex?.inner ? -1 : (vertex?.row ?? -1);
+function faultIn({ trace, direction }: Gauge, row: number): string | null {
   const stats = trace[direction][row];
   if (stats?.nans) return "NaN";
   return stats?.infs && !isHarmless(trace, row, direction) ? "inf" : null;
 }
 
-function readVertex(gauge: Gauge, index: number): Reading {
+function faultAt(gauge: Gauge, index: number): string | null {
+  const vertex = gauge.flow.vertices[index];
+  return faultIn(gauge, vertex?.inner ? -1 : (vertex?.row ?? -1));
+}
+
+/** `returned` is the tensor to read in place of the vertex's own: a hidden view or copy of it. */
+export function readVertex(gauge: Gauge, index: number, returned?: number): Reading {
   const { flow, trace, direction, metric } = gauge;
   const vertex = flow.vertices[index];
-  if (vertex?.inner) return without("none", "inner");
-  const stats = trace[direction][vertex?.row ?? -1];
+  if (vertex?.inner && returned === undefined) return without("none", "inner");
+  const row = returned ?? vertex?.row ?? -1;
+  const stats = trace[direction][row];
   if (!stats) {
     if (direction === "fwd" || vertex?.row === null) return without("none", "no value");
     return without("none", vertex?.stop ?? "no grad");
   }
-  const fault = faultAt(gauge, index);
+  const fault = faultIn(gauge, row);
   if (fault) return without("fault", fault);
   const value = stats[metric];
   if (Number.isNaN(value)) return without("none", "no value");
   return { status: value ? "value" : "zero", value, text: formatNumber(value, 2) };
 }
 
-/** A stretch of vertices reads as its result, unless something in it is not finite. */
-function readStretch(gauge: Gauge, vertices: readonly number[], result?: number): Reading {
+/** A stretch of vertices reads as the result of its `last` item, unless something in it is not finite. */
+function readStretch(gauge: Gauge, vertices: readonly number[], last: Item): Reading {
   const { flow } = gauge;
   const fault = vertices.find((index) => faultAt(gauge, index));
-  const reading = readVertex(gauge, fault ?? result ?? vertices.at(-1) ?? -1);
+  const reading =
+    fault === undefined
+      ? readVertex(gauge, resultOf(flow, last), returnedBy(flow, last))
+      : readVertex(gauge, fault);
   if (reading.text !== "no grad") return reading;
   const stops = new Set(vertices.map((index) => flow.vertices[index]?.stop));
   const reason = (["detached", "frozen"] as const).find((stop) => stops.has(stop));
   return without("none", reason ?? reading.text);
 }
 
+/** The tensor that a module's box returned, unless that came from another of its calls. */
+function returnedBy({ structure, byRow }: Flow, item: Item): number | undefined {
+  const row =
+    item.kind === "module"
+      ? (structure.outputs.get(item.path) ?? structure.outputs.get(item.opens))
+      : undefined;
+  return item.vertices.includes(byRow.get(row ?? -1) ?? -1) ? row : undefined;
+}
+
 /** The vertex that a card stands for: what a module returned, else the last. */
-export function resultOf({ structure, byRow }: Flow, item: Item): number {
-  const row = item.kind === "module" ? structure.outputs.get(item.path) : undefined;
-  const returned = byRow.get(row ?? -1);
-  const held = returned !== undefined && item.vertices.includes(returned);
-  return held ? returned : (item.vertices.at(-1) ?? -1);
+export function resultOf(flow: Flow, item: Item): number {
+  return flow.byRow.get(returnedBy(flow, item) ?? -1) ?? item.vertices.at(-1) ?? -1;
 }
 
 function readMember(gauge: Gauge, { items }: Member): Reading {
-  const last = items.at(-1);
   const vertices = items.flatMap((item) => item.vertices);
-  return readStretch(gauge, vertices, last && resultOf(gauge.flow, last));
+  return readStretch(gauge, vertices, items.at(-1) as Item);
 }
 
 export interface CardReading extends Reading {
-  /** A repeat reads as its worst member. */
+  /** A repeat reads as the member that `worstOf` picks. */
   worst?: Member;
+  /** Why that one, in words that go between its name and its value. */
+  why?: string;
   members?: Reading[];
 }
 
-export function readCard(gauge: Gauge, item: Item): CardReading {
-  if (!item.members.length) return readStretch(gauge, item.vertices, resultOf(gauge.flow, item));
+/** The longest of a reading's `why`, for which a card leaves room. */
+export const LONGEST_WHY = "is smallest:";
+
+export function readCard(gauge: Gauge, card: Item): CardReading {
+  const item = card.standsFor ?? card;
+  if (!item.members.length) return readStretch(gauge, item.vertices, item);
   const members = item.members.map((member) => readMember(gauge, member));
-  const worst = worstOf(members, gauge.direction);
-  return { ...(members[worst] as Reading), worst: item.members[worst], members };
+  const at = worstOf(members, gauge.direction);
+  const reading = members[at] as Reading;
+  const largest = !members.some(({ value }) => value > reading.value);
+  const why = reading.status !== "value" ? "is first with" : largest ? "is largest:" : LONGEST_WHY;
+  return { ...reading, worst: item.members[at], why, members };
+}
+
+/** A card's second line. */
+export function readingText({ status, text, worst, why }: CardReading): string {
+  return worst && status !== "none" ? `${worst.title} ${why} ${text}` : text;
 }
 
 /**
@@ -100,7 +127,7 @@ export function worstOf(readings: readonly Reading[], direction: Direction): num
 
 /** The shape with which a vertex's value leaves a card, after any views that are hidden in it. */
 export function shapeLeaving(flow: Flow, trace: Trace, card: Item, index: number): Shape | null {
-  const returned = card.kind === "module" ? flow.structure.outputs.get(card.path) : undefined;
+  const returned = returnedBy(flow, card.standsFor ?? card);
   if (returned !== undefined && flow.byRow.get(returned) === index)
     return trace.shapes[returned] ?? null;
   const vertex = flow.vertices[index];

@@ -87,20 +87,32 @@ export function buildScene(tree: Tree, isOpen: (box: Item) => boolean, focus: It
 function addOutside({ flow, leaves }: Tree, focus: Item, cards: Map<number, Item>) {
   const around = new Set(boxesAround(focus));
   const neighbours = (side: "sources" | "targets") => {
-    const found = new Map<string, Item>();
+    const found = new Map<Item, number[]>();
     const vertices = new Set(focus.vertices.flatMap((v) => flow.vertices[v]?.[side] ?? []));
     for (const vertex of [...vertices].sort((a, b) => a - b)) {
       const leaf = leaves[vertex];
       if (!leaf || cards.has(vertex)) continue;
-      const { key, title, path } = boxesAround(leaf).findLast((box) => !around.has(box)) ?? leaf;
-      const card = found.get(key) ?? newItem({ key, kind: "outside", title, path });
-      found.set(key, card);
-      card.vertices.push(vertex);
-      cards.set(vertex, card);
+      const box = boxesAround(leaf).findLast((one) => !around.has(one)) ?? leaf;
+      if (!found.get(box)?.push(vertex)) found.set(box, [vertex]);
     }
-    return [...found.values()];
+    return Array.from(found, ([box, touched]) => {
+      const standsFor = withinFolds(box, touched);
+      const { key, title, path } = standsFor;
+      const card = newItem({ key, kind: "outside", title, path, vertices: touched, standsFor });
+      for (const vertex of touched) cards.set(vertex, card);
+      return card;
+    });
   };
   return { before: neighbours("sources"), after: neighbours("targets") };
+}
+
+/** A stack of blocks of which only one holds these vertices gives way to that block. */
+function withinFolds(box: Item, vertices: readonly number[]): Item {
+  const child =
+    box.kind === "module"
+      ? undefined
+      : box.children.find((one) => one.vertices.includes(vertices[0] ?? -1));
+  return child?.vertices.includes(vertices.at(-1) ?? -1) ? withinFolds(child, vertices) : box;
 }
 
 /** The vertices that read the results of many cards. */

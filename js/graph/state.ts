@@ -46,7 +46,7 @@ export class GraphState {
 
   /** The selected vertices, alone and with all that feeds them or is fed by them. */
   readonly selection = computed(() => {
-    const [flow, name] = [this.tree.value?.flow, this.store.selected.value];
+    const [flow, name] = [this.tree.value?.flow, this.store.selectedId.value];
     const seeds = flow && name ? verticesOf(flow, name) : [];
     if (!flow || !seeds.length) return null;
     // A finding lights only the way from its op to the loss.
@@ -96,7 +96,7 @@ export class GraphState {
 
   /** Brings a selection that was made elsewhere into view. */
   follow(): void {
-    const name = this.store.selected.peek();
+    const name = this.store.selectedId.peek();
     if (name === this.followed) return;
     this.followed = name;
     const item = this.selectedItem();

@@ -28,6 +28,8 @@ export interface Item {
   children: Item[];
   members: readonly Member[];
   parent: Item | null;
+  /** For an "outside" card, the box or vertex whose name and value it shows. */
+  standsFor?: Item;
 }
 
 export interface Tree {

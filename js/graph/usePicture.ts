@@ -2,10 +2,11 @@
 import { useSignal } from "@preact/signals";
 import { useEffect, useLayoutEffect, useMemo, useRef } from "preact/hooks";
 import type { Trace } from "../state/trace";
+import type { Measure } from "../ui/measure";
 import type { Size } from "../ui/useSize";
 import { MARGIN, zoomToFit } from "./camera";
 import { solve } from "./engine";
-import { type Measure, sizesOf } from "./labels";
+import { sizesOf } from "./labels";
 import { type Picture, place } from "./place";
 import type { Rect, Sizes } from "./place-box";
 import { makePlan, type Plan } from "./plan";

@@ -3,17 +3,19 @@ import type { ComponentChildren } from "preact";
 import { useMemo } from "preact/hooks";
 import { PairMeasures } from "../compare/PairMeasures";
 import { FormatFit } from "../findings/FormatFit";
-import { countFlags } from "../state/flags";
-import { parentOf } from "../state/paths";
+import { scalesState } from "../scales/state";
+import { isWithin, lineage, parentOf } from "../state/paths";
+import { captureName } from "../state/shownStep";
 import type { Store } from "../state/store";
-import { localName, stepName, type TensorNode, type Trace } from "../state/trace";
+import { localName, type TensorNode, type Trace } from "../state/trace";
+import type { Branch } from "../state/tree";
 import { NormsOverTime } from "../training/NormsOverTime";
-import { Flags } from "../ui/Flags";
-import { formatCount, formatInteger, formatShape } from "../ui/format";
 import { IconButton } from "../ui/Icon";
+import { ShownStep } from "../ui/ShownStep";
 import { Histogram } from "./Histogram";
 import { Links } from "./Links";
 import { StatsTable } from "./StatsTable";
+import { Summary } from "./Summary";
 import { type Subject, subjectNamed } from "./subject";
 import "./inspector.css";
 
@@ -22,7 +24,11 @@ export function Inspector({ store }: { store: Store }) {
   const pair = store.pair.value;
   const trace = pair && !subjectNamed(name, pair.a.structure) ? pair.b : store.trace.value;
   const structure = trace?.structure;
-  const subject = useMemo(() => structure && subjectNamed(name, structure), [name, structure]);
+  const call = callSelected(store, name);
+  const subject = useMemo(
+    () => structure && subjectNamed(name, structure, call),
+    [name, structure, call],
+  );
   const tensor = structure?.byId.get(name);
   const holder = tensor?.module ?? parentOf(name);
   return (
@@ -31,10 +37,19 @@ export function Inspector({ store }: { store: Store }) {
         <div class="sw-inspector-title">
           {name.startsWith(holder) && holder ? (
             <>
-              <button type="button" class="sw-link" onClick={() => store.reveal(holder)}>
-                {holder}
-              </button>
-              <span class="sw-muted">{name[holder.length]}</span>
+              {lineage(holder).map((path) => (
+                <span key={path} class="sw-inspector-part">
+                  <button
+                    type="button"
+                    class="sw-link"
+                    title={`Select ${path}`}
+                    onClick={() => store.reveal(path)}
+                  >
+                    {path.split(".").at(-1)}
+                  </button>
+                  {name[path.length]}
+                </span>
+              ))}
               <b>{name.slice(holder.length + 1)}</b>
             </>
           ) : (
@@ -48,8 +63,9 @@ export function Inspector({ store }: { store: Store }) {
             store.selected.value = null;
           }}
         />
-        {trace && subject && <Summary {...{ store, trace, subject, name }} />}
+        {trace && subject && <Summary {...{ store, trace, subject, name }} oneCall={!!call} />}
       </div>
+      {subject && !pair && <ShownStep store={store} brief />}
       <div class="sw-inspector-body">
         {pair && <PairMeasures {...{ store, pair, name }} />}
         {!pair && trace && subject?.shown && (
@@ -58,7 +74,7 @@ export function Inspector({ store }: { store: Store }) {
         {!subject && (
           <p class="sw-muted">
             {trace
-              ? `Nothing of this name ran in the ${trace.origin === "probe" ? "probe" : `capture of ${stepName(trace)}`}.`
+              ? `Nothing of this name ran in ${captureName(trace)}.`
               : "No ops have been captured."}
           </p>
         )}
@@ -71,31 +87,21 @@ export function Inspector({ store }: { store: Store }) {
   );
 }
 
+/** The selected row of the Scales view, if it holds only one of its module's calls. */
+function callSelected(store: Store, name: string): Branch | undefined {
+  if (store.view.value !== "scales" || store.pair.value) return undefined;
+  const state = scalesState(store);
+  const item = state.rows.value[state.current.value]?.item;
+  if (item?.type !== "module" || item.path !== name) return undefined;
+  const ops = ({ nodes }: Branch): number =>
+    nodes.filter(({ kind, module }) => kind === "activation" && isWithin(module, name)).length;
+  return ops(item) < ops(state.root.value) ? item : undefined;
+}
+
 interface PartProps {
   store: Store;
   trace: Trace;
   subject: Subject;
-}
-
-function Summary({ store, trace, subject, name }: PartProps & { name: string }) {
-  const { shown, nodes, isModule } = subject;
-  const facts =
-    shown && !store.pair.value ? [formatShape(trace.shapes[shown.index] ?? []), shown.dtype] : [];
-  if (isModule) {
-    const size = (node: TensorNode): number =>
-      (trace.shapes[node.index] ?? []).reduce((a, b) => a * b, 1);
-    const weights = nodes.filter(({ kind }) => kind === "parameter");
-    const count = weights.reduce((sum, node) => sum + size(node), 0);
-    facts.unshift(trace.structure.modules.get(name) ?? "module");
-    facts.push(`${formatInteger(nodes.length)} tensors`);
-    if (count) facts.push(`${formatCount(count)} params`);
-  } else if (shown) facts.unshift(shown.view ? `${shown.op} (view)` : shown.op);
-  return (
-    <div class="sw-inspector-facts">
-      <span>{facts.join(" · ")}</span>
-      <Flags counts={countFlags(nodes, trace, store.limits.value)} />
-    </div>
-  );
 }
 
 function Section({ title, children }: { title: string; children: ComponentChildren }) {
@@ -125,9 +131,10 @@ function Measures({ store, trace, subject, node }: PartProps & { node: TensorNod
 }
 
 function Connections({ store, subject }: Omit<PartProps, "trace">) {
-  const { shown, isModule, producers, consumers } = subject;
+  const { shown, isModule, tied, producers, consumers } = subject;
   const lists: [string, readonly TensorNode[]][] = [
     ["Output", isModule && shown ? [shown] : []],
+    ["Tied weights", tied],
     ["Inputs", producers],
     ["Used by", consumers],
   ];

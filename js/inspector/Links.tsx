@@ -13,7 +13,9 @@ export function Links({ store, nodes }: { store: Store; nodes: readonly TensorNo
     <div class="sw-inspector-links">
       {nodes.slice(0, count).map((node) => (
         <button key={node.id} type="button" class="sw-link" onClick={() => store.reveal(node.id)}>
-          {node.module ? node.id : localName(node)}
+          {(node.module ? node.id : localName(node))
+            .split(/(?<=[.:])/)
+            .flatMap((part, i) => [part, <wbr key={i} />])}
         </button>
       ))}
       {nodes.length > count && (

@@ -37,7 +37,8 @@ function limitsOf({ store }: ScalesState): Limit[] {
 }
 
 const onAxis = ({ x, within }: Layout, value: number): boolean => x(value) === within(value);
-const ticks = ({ range, left, right }: Layout): number[] => ticksOf(range, right - left);
+const ticks = ({ range, left, right }: Layout): number[] =>
+  ticksOf(range, right - left, right - left < 200 ? 26 : 44);
 
 export function Axis({ state, layout }: AxisProps) {
   const { x, within, left, right, plotWidth } = layout;
@@ -89,7 +90,7 @@ export function Axis({ state, layout }: AxisProps) {
         0
       </text>
       {ticks(layout)
-        .filter((exponent) => x(2 ** exponent) > left + 12)
+        .filter((exponent) => x(2 ** exponent) > left + 6)
         .map((exponent) => (
           <text key={exponent} x={x(2 ** exponent)} y={30} data-unit={exponent === 0}>
             <title>{formatNumber(2 ** exponent)}</title>
@@ -100,19 +101,23 @@ export function Axis({ state, layout }: AxisProps) {
   );
 }
 
-/** `id` names the bars' fills, which fade in: on a log axis, only a bar's end has a meaning. */
+/** The bars' fills, which fade in: on a log axis, only a bar's end has a meaning. */
+export function BarFills({ id }: { id: string }) {
+  return DIRECTIONS.map((direction) => (
+    <linearGradient key={direction} id={`${id}-${direction}`} class={`sw-${direction}`}>
+      <stop stop-color="currentColor" stop-opacity={0.07} />
+      <stop stop-color="currentColor" stop-opacity={0.42} offset={1} />
+    </linearGradient>
+  ));
+}
+
 export function Backdrop({ state, layout, id }: AxisProps & { id: string }) {
   const { x, within, left, right, plotWidth } = layout;
   const limits = limitsOf(state);
   const line = (at: number) => ({ x1: Math.round(at) + 0.5, x2: Math.round(at) + 0.5, y2: "100%" });
   return (
     <svg class="sw-backdrop" width={plotWidth} aria-hidden="true">
-      {DIRECTIONS.map((direction) => (
-        <linearGradient key={direction} id={`${id}-${direction}`} class={`sw-${direction}`}>
-          <stop stop-color="currentColor" stop-opacity={0.07} />
-          <stop stop-color="currentColor" stop-opacity={0.42} offset={1} />
-        </linearGradient>
-      ))}
+      <BarFills id={id} />
       {limits.map(({ kind, value, scaled }) => {
         const [from, to] = kind === "max" ? [within(value), right] : [left, within(value)];
         return (

@@ -35,17 +35,13 @@ export function Bar({ reading, direction, y, layout }: BarProps) {
   const place = (size: number): number => (size === 0 ? ZERO_LANE / 2 - 1 : within(size));
   const end = place(value);
   const side = value > 0 ? Math.sign(x(value) - end) : 0;
-  const ticks = inside?.filter((size) => size !== value && x(size) === within(size)) ?? [];
   return (
     <g class={`sw-bar sw-${direction}`} data-mask={reading.mask || undefined}>
       {value > 0 && <rect class="sw-bar-fill" x={left} y={y - 4} width={end - left} height={8} />}
-      {inside && Number.isNaN(value) && (
+      {inside && !reading.node && (
         <path class="sw-bar-band" d={`M${within(inside[0])} ${y}H${within(inside[1])}`} />
       )}
       {span && <path class="sw-bar-span" d={spanPath(x(span[0]), x(span[1]), y, left, right)} />}
-      {ticks.length > 0 && (
-        <path class="sw-bar-inside" d={ticks.map((size) => `M${x(size)} ${y}h0`).join("")} />
-      )}
       {reading.zeros && value !== 0 && <circle class="sw-bar-zeros" cx={place(0)} cy={y} r={2} />}
       {ghost >= 0 && value >= 0 && <path class="sw-bar-trail" d={`M${place(ghost)} ${y}H${end}`} />}
       {ghost >= 0 && (

@@ -1,13 +1,17 @@
 /** The scrolling rows under their axis. Only the rows in view, and a few more, exist. */
+
+import { computed } from "@preact/signals";
 import { useMemo, useRef, useState } from "preact/hooks";
-import { IconButton } from "../ui/Icon";
+import { measurer } from "../ui/measure";
 import { uniqueId } from "../ui/uniqueId";
 import { useSize } from "../ui/useSize";
 import { Arrows } from "./Arrows";
-import { Axis, Backdrop } from "./AxisView";
+import { Backdrop } from "./AxisView";
+import { GridHead } from "./GridHead";
 import { useRowWindow, useScrollPlace, useWheelZoom } from "./gestures";
 import { press } from "./keys";
-import { FLOW_WIDTH, layOut, ROW_HEIGHT } from "./layout";
+import { layOut, ROW_HEIGHT } from "./layout";
+import { flagNeeds, nameNeeds } from "./needs";
 import { RowTip } from "./RowTip";
 import { RowView } from "./RowView";
 import { parentRow } from "./rows";
@@ -27,16 +31,23 @@ export function Grid({ state }: { state: ScalesState }) {
   const [hover, setHover] = useState<Hover | null>(null);
   const [id] = useState(uniqueId);
 
-  const [rows, current, flat] = [state.rows.value, state.current.value, state.flat.value];
+  const [rows, current] = [state.rows.value, state.current.value];
   const [low, high] = state.range.value;
-  const compared = !!state.store.pair.value;
-  const layout = useMemo(
-    () => layOut(width, [low, high], flat, compared),
-    [width, low, high, flat, compared],
+  const measure = useMemo(
+    () => (width && frame.current ? measurer(frame.current) : () => 0),
+    [width > 0],
   );
+  const names = useMemo(() => computed(() => nameNeeds(state, measure)), [state, measure]).value;
+  const flags = useMemo(() => computed(() => flagNeeds(state, measure)), [state, measure]).value;
+  const layout = useMemo(
+    () => layOut(width, [low, high], { ...names, flags }),
+    [width, low, high, names.names, names.wrappedNames, flags],
+  );
+  const selected =
+    state.store.selected.value !== null || rows[current]?.item.type === "fold" ? current : -1;
   const page = Math.floor(height / ROW_HEIGHT);
   const { first, end, shift } = useRowWindow(top, page, rows.length);
-  const plotLeft = layout.nameWidth + FLOW_WIDTH;
+  const { plotLeft } = layout;
 
   useScrollPlace(state, scroller, height);
   useWheelZoom(state, frame, layout);
@@ -69,44 +80,23 @@ export function Grid({ state }: { state: ScalesState }) {
   };
 
   const hovered = hover && rows[hover.index];
+  const unflagged = state.flaggedOnly.value && !state.flagged.value.length;
   const above = rows[parentRow(rows, top)]?.item;
   return (
     <div
       ref={frame}
       class="sw-grid"
-      data-numbers={layout.valuesWidth > 0}
+      data-stacked={layout.stacked}
       style={{
         "--sw-name-width": `${layout.nameWidth}px`,
+        "--sw-flags-width": `${layout.flagsWidth}px`,
+        "--sw-flow-width": `${layout.flowWidth}px`,
         "--sw-plot-left": `${plotLeft}px`,
         "--sw-fwd-fill": `url(#${id}-fwd)`,
         "--sw-bwd-fill": `url(#${id}-bwd)`,
       }}
     >
-      <div class="sw-grid-head">
-        <div class="sw-grid-corner">
-          <IconButton
-            icon="unfold"
-            label="Open one level"
-            disabled={flat}
-            onClick={() => state.changeDepth(1)}
-          />
-          <IconButton
-            icon="fold"
-            label="Close one level"
-            disabled={flat}
-            onClick={() => state.changeDepth(-1)}
-          />
-          <span class="sw-row-label">
-            <bdi>{above?.type === "module" && above.path}</bdi>
-          </span>
-        </div>
-        <Axis state={state} layout={layout} />
-        {state.directions.value.map((direction) => (
-          <div key={direction} class={`sw-row-value sw-${direction}`}>
-            {compared ? `Δ ${direction}` : direction === "fwd" ? "forward" : "backward"}
-          </div>
-        ))}
-      </div>
+      <GridHead {...{ state, layout }} above={above?.type === "module" ? above.path : ""} />
       <div class="sw-grid-body">
         <Backdrop state={state} layout={layout} id={id} />
         <div
@@ -131,19 +121,24 @@ export function Grid({ state }: { state: ScalesState }) {
             {rows.slice(first, end).map(({ item, open, depth }, i) => (
               <RowView
                 key={first + i - shift}
-                {...{ state, item, open, depth, layout }}
+                {...{ state, item, open, depth, layout, measure }}
                 index={first + i}
                 id={`${id}-${first + i}`}
                 current={first + i === current}
+                selected={first + i === selected}
               />
             ))}
           </div>
-          {!flat && <Arrows {...{ state, first, end }} active={hover?.index ?? current} />}
+          {layout.flowWidth > 0 && (
+            <Arrows {...{ state, first, end }} active={hover?.index ?? selected} />
+          )}
         </div>
         {!rows.length && (
           <div class="sw-empty">
-            <strong>No tensor matches</strong>
-            Change the search, or the filters above.
+            <strong>{unflagged ? "No tensor is flagged" : "No tensor matches"}</strong>
+            {unflagged
+              ? `Nothing that the switches above let through is at fault, or out of ${state.store.limits.value.label}'s range.`
+              : "Change the search, or the switches above."}
           </div>
         )}
       </div>

@@ -1,26 +1,32 @@
+/** The key to the marks, and the controls of the lines and the axis. */
 import type { ComponentChildren } from "preact";
 import { PairKeys } from "../compare/PairRow";
 import { DIRECTIONS } from "../state/protocol";
-import { stepName } from "../state/trace";
+import { captureName } from "../state/shownStep";
 import { formatInteger, formatNumber } from "../ui/format";
+import { IconButton } from "../ui/Icon";
+import { Select } from "../ui/Select";
 import { markerPath, spanPath } from "./Bar";
+import { ZOOM_STEP } from "./keys";
 import type { ScalesState } from "./state";
 
-function Key({
-  text,
-  width,
-  children,
-}: {
+const SPANS = { step: "this step", all: "all captures" };
+
+interface KeyProps {
   text: string;
   width: number;
   children: ComponentChildren;
-}) {
+  after?: ComponentChildren;
+}
+
+function Key({ text, width, children, after }: KeyProps) {
   return (
     <span>
       <svg width={width} height={12} aria-hidden="true">
         {children}
       </svg>
       {text}
+      {after}
     </span>
   );
 }
@@ -36,6 +42,16 @@ export function Legend({ state }: { state: ScalesState }) {
         d={markerPath(direction, weight, 5 + 11 * i, 6)}
       />
     ));
+  const span = (
+    <Select
+      label="Min/max lines"
+      value={state.span.value}
+      options={SPANS}
+      onChange={(over) => {
+        state.span.value = over;
+      }}
+    />
+  );
   return (
     <div class="sw-legend">
       {pair.value && <PairKeys />}
@@ -45,24 +61,36 @@ export function Legend({ state }: { state: ScalesState }) {
       <Key text="weight" width={22}>
         {markers(true)}
       </Key>
-      <Key text={`min to max |x|${pair.value ? " in A" : ""}`} width={22}>
+      <Key text={`min to max |x|${pair.value ? " in A" : ""}, over`} width={22} after={span}>
         <path class="sw-bar-span" d={spanPath(1, 21, 6, 0, 22)} />
       </Key>
-      {!pair.value && (
-        <Key text="extremes inside" width={6}>
-          <path class="sw-bar-inside" d="M3 6h0" />
+      {!state.shown.value.activations && state.closed.value === "output" && (
+        <Key text="range of the weights inside" width={22}>
+          <path class="sw-bar-band" d="M4 6H18" />
         </Key>
       )}
       <Key text="has zeros" width={6}>
         <circle class="sw-bar-zeros" cx={3} cy={6} r={2} />
       </Key>
       {pinned.value && (
-        <Key text={`pinned ${stepName(pinned.value)}`} width={10}>
+        <Key text={`pinned ${captureName(pinned.value).replace(/^the /, "")}`} width={10}>
           <path class="sw-bar-ghost" d={markerPath("fwd", false, 5, 6)} />
         </Key>
       )}
       {scale !== 1 && <span>gradients ÷ loss scale {formatNumber(scale)}</span>}
-      <span class="sw-legend-count">{formatInteger(state.rows.value.length)} rows</span>
+      <span class="sw-legend-end">
+        <span>{formatInteger(state.rows.value.length)} rows</span>
+        <IconButton icon="minus" label="Zoom out" onClick={() => state.zoomBy(ZOOM_STEP)} />
+        <IconButton icon="plus" label="Zoom in" onClick={() => state.zoomBy(1 / ZOOM_STEP)} />
+        <IconButton
+          icon="fit"
+          label="Fit the axis"
+          disabled={!state.zoom.value}
+          onClick={() => {
+            state.zoom.value = null;
+          }}
+        />
+      </span>
     </div>
   );
 }

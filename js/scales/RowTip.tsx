@@ -1,9 +1,13 @@
 /** The numbers behind the row under the pointer. */
+
+import type { ComponentChildren } from "preact";
 import { PairTip } from "../compare/PairRow";
 import { METRIC_LABELS } from "../state/metrics";
-import { stepName } from "../state/trace";
+import { captureName } from "../state/shownStep";
+import type { TensorNode } from "../state/trace";
 import { formatNumber, formatShape } from "../ui/format";
-import { read, subjectOf, valueText } from "./reading";
+import { DIRECTION_NAMES } from "./chips";
+import { type Reading, read, type Viewpoint, valueText } from "./reading";
 import type { Row } from "./rows";
 import type { ScalesState } from "./state";
 
@@ -21,43 +25,65 @@ export function RowTip({ state, row: { item }, place }: TipProps) {
   if (!view) return null;
   const pair = state.store.pair.value;
   if (pair) return <PairTip {...{ state, pair, item, place }} />;
-  const node = subjectOf(item, view.trace);
-  const readings = state.directions.value.map((direction) => ({
-    direction,
-    ...read(item, direction, view),
-  }));
-  const lines: [string, (reading: (typeof readings)[number]) => string][] = [
-    [METRIC_LABELS[view.metric], valueText],
-    ["non-zero |x|", ({ span }) => spanText(span)],
-  ];
-  if (item.type !== "tensor") lines.push(["inside", ({ inside }) => spanText(inside)]);
-  if (view.pinned) {
-    lines.push([
-      `over ${stepName(view.pinned)}`,
-      ({ value, ghost }) => (ghost > 0 ? `×${formatNumber(value / ghost)}` : "–"),
-    ]);
-  }
+  const directions = state.directions.value;
+  const readings = (closed: Viewpoint["closed"]) =>
+    directions.map((direction) => ({ direction, ...read(item, direction, { ...view, closed }) }));
+  const shown = readings(view.closed);
+  const line = (label: string, text: (reading: Reading) => ComponentChildren, of = shown) => (
+    <tr key={label}>
+      <td class="sw-muted">{label}</td>
+      {of.map((reading) => (
+        <td key={reading.direction} class={`sw-${reading.direction}`}>
+          {text(reading)}
+        </td>
+      ))}
+    </tr>
+  );
+  const named = (reading: Reading) => (
+    <>
+      {valueText(reading)}
+      <small>
+        {item.type === "module" ? nameWithin(reading.node, item.path) : reading.node?.id}
+      </small>
+    </>
+  );
+  const node = item.type === "tensor" ? item.node : null;
   return (
     <div class="sw-tooltip sw-row-tip" style={place} aria-hidden="true">
       <b>{item.type === "tensor" ? item.node.id : item.path}</b>
       {node && (
         <div class="sw-muted">
-          {item.type !== "tensor" && "output "}
           {formatShape(view.trace.shapes[node.index] ?? [])} · {node.dtype}
         </div>
       )}
       <table>
-        {lines.map(([label, text]) => (
-          <tr key={label}>
-            <td class="sw-muted">{label}</td>
-            {readings.map((reading) => (
-              <td key={reading.direction} class={`sw-${reading.direction}`}>
-                {text(reading)}
-              </td>
-            ))}
-          </tr>
-        ))}
+        <tr>
+          <td class="sw-muted">{!node && METRIC_LABELS[view.metric]}</td>
+          {directions.map((direction) => (
+            <td key={direction} class="sw-muted">
+              {DIRECTION_NAMES[direction]}
+            </td>
+          ))}
+        </tr>
+        {node
+          ? [
+              line(METRIC_LABELS[view.metric], valueText),
+              line("non-zero |x|", ({ span }) => spanText(span)),
+            ]
+          : [
+              line("output", valueText, readings("output")),
+              line("largest inside", named, readings("largest")),
+              line("smallest inside", named, readings("smallest")),
+            ]}
+        {view.pinned &&
+          line(`÷ ${captureName(view.pinned)}`, ({ value, ghost }) =>
+            ghost > 0 ? `×${formatNumber(value / ghost)}` : "–",
+          )}
       </table>
     </div>
   );
+}
+
+function nameWithin(node: TensorNode | null, path: string): string {
+  return node?.id.startsWith(path) ? node.id.slice(path.length + 1) : (node?.id ?? "");
 }

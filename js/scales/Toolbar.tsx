@@ -1,6 +1,5 @@
-import { IconButton } from "../ui/Icon";
+import { formatInteger } from "../ui/format";
 import { Select } from "../ui/Select";
-import { ZOOM_STEP } from "./keys";
 import type { Order } from "./rows";
 import type { Filter, ScalesState } from "./state";
 
@@ -16,7 +15,7 @@ const COMPARED_ORDERS: Record<Order, string> = {
   "fwd different": "Most different forward",
   "bwd different": "Most different backward",
 };
-const SPANS = { step: "Min/max: this step", all: "Min/max: all steps" };
+const CLOSED = { output: "their output", largest: "largest inside", smallest: "smallest inside" };
 const FILTERS: [Filter, text: string, title: string][][] = [
   [
     ["fwd", "Forward", "Show the values of tensors"],
@@ -31,6 +30,7 @@ const FILTERS: [Filter, text: string, title: string][][] = [
 
 export function Toolbar({ state }: { state: ScalesState }) {
   const shown = state.shown.value;
+  const flagged = state.flagged.value.length;
   return (
     <div class="sw-toolbar sw-scales-toolbar">
       {FILTERS.map((group) => (
@@ -52,36 +52,40 @@ export function Toolbar({ state }: { state: ScalesState }) {
           ))}
         </span>
       ))}
-      <span class="sw-scales-options">
-        <Select
-          label="Sort"
-          value={state.order.value}
-          options={state.store.pair.value ? COMPARED_ORDERS : (ORDERS as typeof COMPARED_ORDERS)}
-          onChange={(order) => {
-            state.order.value = order;
-          }}
-        />
-        <Select
-          label="Min/max lines"
-          value={state.span.value}
-          options={SPANS}
-          onChange={(span) => {
-            state.span.value = span;
-          }}
-        />
-        <span class="sw-filters">
-          <IconButton icon="minus" label="Zoom out" onClick={() => state.zoomBy(ZOOM_STEP)} />
-          <IconButton icon="plus" label="Zoom in" onClick={() => state.zoomBy(1 / ZOOM_STEP)} />
-          <IconButton
-            icon="fit"
-            label="Fit the axis"
-            disabled={!state.zoom.value}
-            onClick={() => {
-              state.zoom.value = null;
-            }}
-          />
+      <button
+        type="button"
+        class="sw-button sw-flagged"
+        title="List only the tensors that have a red or amber flag"
+        aria-pressed={state.flaggedOnly.value}
+        onClick={() => {
+          state.flaggedOnly.value = !state.flaggedOnly.value;
+        }}
+      >
+        Flagged only
+        <span class="sw-chip" data-tone={flagged ? "warning" : "plain"}>
+          {formatInteger(flagged)}
         </span>
-      </span>
+      </button>
+      {!state.flat.value && !state.store.pair.value && (
+        <Select
+          label="Closed rows show"
+          caption="Closed rows show"
+          value={state.closed.value}
+          options={CLOSED}
+          onChange={(closed) => {
+            state.closed.value = closed;
+          }}
+        />
+      )}
+      <Select
+        label="Sort"
+        caption="Sort"
+        value={state.order.value}
+        options={state.store.pair.value ? COMPARED_ORDERS : (ORDERS as typeof COMPARED_ORDERS)}
+        onChange={(order) => {
+          state.order.value = order;
+        }}
+      />
     </div>
   );
 }

@@ -1,28 +1,29 @@
 /** How the grid scrolls and zooms. */
 import { useEffect, useLayoutEffect, useRef } from "preact/hooks";
-import { FLOW_WIDTH, type Layout, ROW_HEIGHT } from "./layout";
+import { type Layout, ROW_HEIGHT } from "./layout";
 import type { Row } from "./rows";
 import type { ScalesState } from "./state";
 
 type ElementRef = { readonly current: HTMLElement | null };
 
-/** Keeps its place over a tab switch, starts a new list at its top, and follows the selection. */
+/** Scrolls to where the state says after a change of tab or of list, and follows the selection. */
 export function useScrollPlace(state: ScalesState, scroller: ElementRef, height: number): void {
-  const list = `${state.order.value} ${state.store.search.value}`;
   const at = state.current.value;
   const row = state.rows.value[at];
-  const shownList = useRef(list);
+  const returns = useRef(state.returns.value);
   const earlier = useRef<readonly Row[]>([]);
   useLayoutEffect(() => {
-    if (shownList.current !== list) state.scrollTop = 0;
-    shownList.current = list;
     scroller.current?.scrollTo({ top: state.scrollTop });
-  }, [list]);
+  }, [state.list.value]);
   useLayoutEffect(() => {
     const element = scroller.current;
     if (!element || !height || !row) return;
     const { item, open } = row;
-    const selected = state.store.selected.peek();
+    const returned = returns.current !== state.returns.peek();
+    returns.current = state.returns.peek();
+    // Clearing the selection moves nothing.
+    if (state.store.selected.peek() === null && !returned) return;
+    const selected = state.place.peek();
     if (item.type === "fold" && !open && item.nodes.some(({ id }) => id === selected)) {
       if (!state.isCursor(row)) state.toggle(item);
     }
@@ -36,7 +37,8 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
     const far = !state.isCursor(row) && Math.abs(nearest - element.scrollTop) > ROW_HEIGHT;
     element.scrollTop = far ? y - ROW_HEIGHT * Math.floor(height / ROW_HEIGHT / 3) : nearest;
   }, [
-    state.store.selected.value,
+    state.store.selectedId.value,
+    state.returns.value,
     state.isCursor(row) && row?.key,
     state.isCursor(row) && row?.open,
     row?.item.type === "tensor",
@@ -54,8 +56,7 @@ export function useWheelZoom(state: ScalesState, frame: ElementRef, layout: Layo
     const onWheel = (event: WheelEvent): void => {
       if (!element || !(event.ctrlKey || event.metaKey)) return;
       event.preventDefault();
-      const x =
-        event.clientX - element.getBoundingClientRect().left - layout.nameWidth - FLOW_WIDTH;
+      const x = event.clientX - element.getBoundingClientRect().left - layout.plotLeft;
       const at = Math.min(Math.max((x - layout.left) / (layout.right - layout.left), 0), 1);
       state.zoomBy(Math.exp(Math.min(Math.max(event.deltaY / 100, -0.3), 0.3)), at);
     };

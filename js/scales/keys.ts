@@ -1,4 +1,5 @@
 /** The keyboard, as in the ARIA tree pattern, plus zooming. */
+import { ROW_HEIGHT } from "./layout";
 import { parentRow } from "./rows";
 import type { ScalesState } from "./state";
 
@@ -7,14 +8,16 @@ export const ZOOM_STEP = 1.5;
 /** Acts on a key, and says whether it meant anything. `page` is the number of rows in view. */
 export function press(state: ScalesState, key: string, page: number): boolean {
   const rows = state.rows.peek();
-  const at = state.current.peek();
-  const row = rows[at];
+  const current = state.current.peek();
+  const row = rows[current];
+  // With no row to go on from, the first in view comes next.
+  const at = row ? current : Math.ceil(state.scrollTop / ROW_HEIGHT) - 1;
   const branch = row && row.item.type !== "tensor" ? row.item : null;
   const go = (index: number): void => {
     const target = rows[Math.min(Math.max(index, 0), rows.length - 1)];
     if (target) state.select(target);
   };
-  const toggle = (): void => (row ? state.activate(row) : go(0));
+  const toggle = (): void => (row ? state.activate(row) : go(at + 1));
   const actions: Record<string, () => void> = {
     ArrowDown: () => go(at + 1),
     ArrowUp: () => go(at - 1),
@@ -35,6 +38,13 @@ export function press(state: ScalesState, key: string, page: number): boolean {
       state.zoom.value = null;
     },
   };
+  // The first Escape is the dashboard's, and closes the inspector. The next leaves the search.
+  const { selected, search, help } = state.store;
+  if (selected.peek() === null && search.peek() && !help.peek()) {
+    actions.Escape = () => {
+      search.value = "";
+    };
+  }
   actions[key]?.();
   return key in actions;
 }

@@ -3,10 +3,13 @@ import type { Direction, Metric } from "../state/protocol";
 import { isHarmless, statsOf, type TensorNode, type Trace } from "../state/trace";
 import { type Item, outputOf } from "../state/tree";
 import { formatNumber } from "../ui/format";
+import { type Extreme, ranking } from "./rows";
 
 type Span = readonly [low: number, high: number];
 
 export interface Reading {
+  /** The tensor that the bar is of. */
+  node: TensorNode | null;
   /** NaN if there is none. */
   value: number;
   /** Why there is no value; "" if that needs no saying. */
@@ -17,7 +20,7 @@ export interface Reading {
   fault: "NaN" | "inf" | null;
   weight: boolean;
   mask: boolean;
-  /** For a closed row, the smallest and largest value among the tensors inside. */
+  /** For a closed row, the smallest and largest non-zero value among the tensors inside. */
   inside: Span | null;
   /** The value at the pinned step, or NaN. */
   ghost: number;
@@ -29,18 +32,31 @@ export interface Viewpoint {
   pinned: Trace | null;
   /** The steps that min/max lines span. */
   spanned: readonly Trace[];
+  /** Which of its tensors a closed row shows. */
+  closed: "output" | Extreme;
 }
 
-/** The tensor that a row's bars stand for. A closed row of weights alone has none. */
+/** A row's tensor, or a closed row's output. A closed row of several weights alone has none. */
 export function subjectOf(item: Item, trace: Trace): TensorNode | null {
   if (item.type === "tensor") return item.node;
   const [first, second] = item.nodes;
   return outputOf(item, trace.structure) ?? (second ? null : (first ?? null));
 }
 
+function shownNode(item: Item, direction: Direction, view: Viewpoint): TensorNode | null {
+  if (item.type === "tensor" || view.closed === "output") return subjectOf(item, view.trace);
+  const rankOf = ranking(view.trace, view.metric, direction, view.closed);
+  let [best, lowest]: [TensorNode | null, number] = [null, Infinity];
+  for (const node of item.nodes) {
+    const rank = rankOf(node);
+    if (rank < lowest) [best, lowest] = [node, rank];
+  }
+  return best;
+}
+
 export function read(item: Item, direction: Direction, view: Viewpoint): Reading {
   const { trace, metric, pinned } = view;
-  const node = subjectOf(item, trace);
+  const node = shownNode(item, direction, view);
   const stats = node && trace[direction][node.index];
   const mask = !!node && isHarmless(trace, node.index, direction);
   const spanned = node ? view.spanned.flatMap((t) => statsOf(t, node.id, direction) ?? []) : [];
@@ -50,6 +66,7 @@ export function read(item: Item, direction: Direction, view: Viewpoint): Reading
   if (node && !stats) absent = whyNone(node, direction, trace);
   else if (stats && Number.isNaN(value) && !faults) absent = stats.numel ? "undefined" : "empty";
   return {
+    node,
     value,
     absent,
     span:

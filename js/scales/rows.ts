@@ -1,7 +1,14 @@
 /** The rows on screen: the open part of the tree, or a flat list when searching or sorting. */
 import { lineage } from "../state/paths";
 import type { Direction, Metric } from "../state/protocol";
-import { isHarmless, type Structure, type TensorNode, type Trace } from "../state/trace";
+import {
+  aliasesOf,
+  isHarmless,
+  localName,
+  type Structure,
+  type TensorNode,
+  type Trace,
+} from "../state/trace";
 import { type Branch, childrenOf, type Item } from "../state/tree";
 
 export interface Row {
@@ -11,12 +18,19 @@ export interface Row {
   open: boolean;
 }
 
-export type Order = "execution" | `${Direction} ${"largest" | "smallest" | "different"}`;
+export type Extreme = "largest" | "smallest";
+export type Order = "execution" | `${Direction} ${Extreme | "different"}`;
 
 /** What selecting a row selects. A fold is no module, and selects nothing. */
 export function nameOf({ item }: Pick<Row, "item">): string | null {
   if (item.type === "tensor") return item.node.id;
   return item.type === "module" ? item.path : null;
+}
+
+/** A row's name in the tree. A number alone says little, so `3` in the list `h` reads `h.3`. */
+export function labelOf(item: Item): string {
+  if (item.type === "tensor") return localName(item.node);
+  return /^\d+$/.test(item.label) ? item.path.split(".").slice(-2).join(".") : item.label;
 }
 
 export function nodesOf(item: Item): readonly TensorNode[] {
@@ -53,16 +67,27 @@ export function flatRows(nodes: readonly TensorNode[]): Row[] {
   }));
 }
 
-/** The tensors whose id, label or module's class holds every word of the query. */
+/** The tensors whose names or module's class hold every word of the query. */
 export function matching(nodes: TensorNode[], structure: Structure, query: string): TensorNode[] {
   const words = query.toLowerCase().split(/\s+/);
-  return nodes.filter(({ id, label, module }) => {
-    const text = `${id} ${label} ${structure.modules.get(module) ?? ""}`.toLowerCase();
+  return nodes.filter(({ id, kind, label, module }) => {
+    const names = kind === "parameter" ? [id, ...aliasesOf(structure, id)].join(" ") : id;
+    const text = `${names} ${label} ${structure.modules.get(module) ?? ""}`.toLowerCase();
     return words.every((word) => text.includes(word));
   });
 }
 
-/** NaN and inf count as the largest. Masks, and tensors with no value, come last either way. */
+/** Lower comes first. NaN and inf count as the largest. Masks, and no value, rank as `Infinity`. */
+export function ranking(trace: Trace, metric: Metric, direction: Direction, first: Extreme) {
+  const sign = first === "largest" ? -1 : 1;
+  return ({ index }: TensorNode): number => {
+    const stats = trace[direction][index];
+    if (!stats || isHarmless(trace, index, direction)) return Infinity;
+    const value = stats.nans || stats.infs ? Number.MAX_VALUE : stats[metric];
+    return Number.isNaN(value) ? Infinity : sign * value;
+  };
+}
+
 export function sorted(
   nodes: readonly TensorNode[],
   trace: Trace,
@@ -70,13 +95,12 @@ export function sorted(
   order: Exclude<Order, "execution">,
 ): TensorNode[] {
   const direction = order.startsWith("fwd") ? "fwd" : "bwd";
-  const sign = order.endsWith("largest") ? -1 : 1;
-  const rank = ({ index }: TensorNode): number => {
-    const stats = trace[direction][index];
-    if (!stats || isHarmless(trace, index, direction)) return Infinity;
-    const value = stats.nans || stats.infs ? Number.MAX_VALUE : stats[metric];
-    return Number.isNaN(value) ? Infinity : sign * value;
-  };
+  const rank = ranking(
+    trace,
+    metric,
+    direction,
+    order.endsWith("largest") ? "largest" : "smallest",
+  );
   return nodes
     .map((node) => ({ node, rank: rank(node) }))
     .sort((a, b) => a.rank - b.rank || a.node.index - b.node.index)

@@ -1,6 +1,7 @@
 /** The Scales view's own settings, and all that follows from them. They outlive a tab switch. */
 import { batch, computed, signal } from "@preact/signals";
 import { byDifference } from "../compare/difference";
+import { flagsOf, isTrouble } from "../state/flags";
 import { lineage } from "../state/paths";
 import { DIRECTIONS, type Direction } from "../state/protocol";
 import type { Store } from "../state/store";
@@ -34,14 +35,45 @@ export class ScalesState {
   readonly span = signal<"step" | "all">("step");
   /** Null fits the data. */
   readonly zoom = signal<Range | null>(null);
+  readonly closed = signal<Viewpoint["closed"]>("output");
+  readonly flaggedOnly = signal(false);
   scrollTop = 0;
+  /** Where the tree was, and what was selected, when a flat list took its place. */
+  private left = { scrollTop: 0, place: null as string | null };
+  /** Rises each time the tree comes back with a row that was picked from a flat list. */
+  readonly returns = signal(0);
+  private readonly lastSelected = signal<string | null>(null);
   private readonly unfolded = signal<ReadonlySet<string>>(new Set());
   /** Tells apart rows that select the same thing, while that thing stays selected. */
   private readonly cursor = signal<{ key: string; selected: string | null } | null>(null);
 
-  constructor(readonly store: Store) {}
+  constructor(readonly store: Store) {
+    store.selectedId.subscribe((name) => {
+      if (name !== null) this.lastSelected.value = name;
+    });
+    let wasFlat = false;
+    this.list.subscribe(() => {
+      this.changeList(wasFlat);
+      wasFlat = this.flat.peek();
+    });
+  }
 
-  private passes({ kind, view }: TensorNode): boolean {
+  /** A flat list starts at its top. The tree comes back as it was, or open at the row picked. */
+  private changeList(wasFlat: boolean): void {
+    const place = this.place.peek();
+    if (!wasFlat) this.left = { scrollTop: this.scrollTop, place };
+    this.scrollTop = this.flat.peek() ? 0 : this.left.scrollTop;
+    if (this.flat.peek() || place === null || place === this.left.place) return;
+    this.store.openAround(place);
+    this.cursor.value = null;
+    this.returns.value++;
+  }
+
+  /** The selection, or after Escape the last one: the keys go on from its row. */
+  readonly place = computed(() => this.store.selectedId.value ?? this.lastSelected.value);
+
+  /** Whether the Activations, Weights and Views switches let a tensor through. */
+  passes({ kind, view }: TensorNode): boolean {
     const { weights, activations, views } = this.shown.value;
     return (kind === "parameter" ? weights : activations) && (views || !view);
   }
@@ -52,15 +84,36 @@ export class ScalesState {
     return node?.view && this.shown.value.activations && !this.passes(node) ? node : null;
   });
 
-  private readonly root = computed(() => {
+  readonly root = computed(() => {
     const nodes = this.store.listed.value?.nodes ?? [];
     const exception = this.exception.value;
     return rootOf(nodes.filter((node) => this.passes(node) || node === exception));
   });
 
   readonly flat = computed(
-    () => this.order.value !== "execution" || this.store.search.value.trim() !== "",
+    () =>
+      this.order.value !== "execution" ||
+      this.flaggedOnly.value ||
+      this.store.search.value.trim() !== "",
   );
+
+  /** Changes whenever the rows become another list. */
+  readonly list = computed(
+    () => `${this.order.value} ${this.flaggedOnly.value} ${this.store.search.value.trim()}`,
+  );
+
+  /** The tensors with a red or amber flag in a direction that is shown, in either run of a pair. */
+  readonly flagged = computed(() => {
+    const { pair, trace, limits } = this.store;
+    const traces = pair.value ? [pair.value.a, pair.value.b] : [trace.value];
+    const [format, directions] = [limits.value, this.directions.value];
+    return this.root.value.nodes.filter(({ id }) =>
+      traces.some((one) => {
+        const node = one?.structure.byId.get(id);
+        return one && node && flagsOf(node, one, format, directions).some(isTrouble);
+      }),
+    );
+  });
 
   readonly rows = computed<readonly Row[]>(() => {
     const { store } = this;
@@ -70,7 +123,8 @@ export class ScalesState {
       const open = { module: store.expanded.value, fold: this.unfolded.value };
       return treeRows(this.root.value, structure, ({ type, path }) => open[type].has(path));
     }
-    const found = matching(this.root.value.nodes, structure, store.search.value);
+    const nodes = this.flaggedOnly.value ? this.flagged.value : this.root.value.nodes;
+    const found = matching(nodes, structure, store.search.value);
     const order = this.order.value;
     if (order === "execution" || !store.trace.value) return flatRows(found);
     if (order.endsWith("different") && store.pair.value) {
@@ -87,13 +141,13 @@ export class ScalesState {
 
   private readonly cursorKey = computed(() => {
     const cursor = this.cursor.value;
-    return cursor?.selected === this.store.selected.value ? cursor.key : null;
+    return cursor?.selected === this.place.value ? cursor.key : null;
   });
 
   /** The index of the row that keys act on, or -1. */
   readonly current = computed(() => {
     const rows = this.rows.value;
-    const [structure, selected] = [this.store.listed.value, this.store.selected.value];
+    const [structure, selected] = [this.store.listed.value, this.place.value];
     const key = this.cursorKey.value;
     const at = key === null ? -1 : rows.findIndex((row) => row.key === key);
     return at < 0 && structure && selected !== null ? findRow(rows, structure, selected) : at;
@@ -107,7 +161,8 @@ export class ScalesState {
     const { trace, metric, pinned } = this.store;
     if (!trace.value) return null;
     const spanned = this.span.value === "all" ? this.traces.value : [trace.value];
-    return { trace: trace.value, metric: metric.value, pinned: pinned.value, spanned };
+    const closed = this.store.pair.value ? "output" : this.closed.value;
+    return { trace: trace.value, metric: metric.value, pinned: pinned.value, spanned, closed };
   });
 
   readonly range = computed<Range>(() => {
@@ -128,10 +183,10 @@ export class ScalesState {
   }
 
   select(row: Row): void {
-    const selected = nameOf(row) ?? this.store.selected.peek();
+    const name = nameOf(row);
     batch(() => {
-      this.cursor.value = { key: row.key, selected };
-      this.store.selected.value = selected;
+      this.cursor.value = { key: row.key, selected: name ?? this.place.peek() };
+      if (name !== null) this.store.selected.value = name;
     });
   }
 
@@ -150,6 +205,7 @@ export class ScalesState {
     batch(() => {
       this.select(row);
       if (row.item.type !== "tensor") this.toggle(row.item);
+      else if (this.flat.peek()) this.store.openAround(row.item.node.id);
     });
   }
 

@@ -50,9 +50,7 @@ function Pickers({ store }: { store: Store }) {
           options={Object.fromEntries(
             [...store.formats.value].map(([name, { label }]) => [name, label]),
           )}
-          onChange={(format) => {
-            store.format.value = format;
-          }}
+          onChange={(format) => store.chooseFormat(format)}
         />
       )}
     </>

@@ -1,13 +1,17 @@
 /** "How to read this": its button, its one mention, and the panel around each view's page. */
 import type { ComponentType } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { GraphGuide } from "../graph/GraphGuide";
+import { ScalesGuide } from "../scales/ScalesGuide";
 import type { View } from "../state/protocol";
 import type { Store } from "../state/store";
 import { TrainingGuide } from "../training/TrainingGuide";
 import { Icon, IconButton } from "../ui/Icon";
 
 /** Each view's page, built with `ui/Guide.tsx`. */
-const GUIDES: Partial<Record<View, ComponentType<{ store: Store }>>> = {
+const GUIDES: Record<View, ComponentType<{ store: Store }>> = {
+  scales: ScalesGuide,
+  graph: GraphGuide,
   training: TrainingGuide,
 };
 
@@ -88,7 +92,7 @@ export function HelpPanel({ store }: { store: Store }) {
         />
       </div>
       <div class="sw-help-page" ref={page}>
-        {Page && <Page store={store} />}
+        <Page store={store} />
         <h4>Which step am I looking at?</h4>
         <dl>
           {Object.entries(TERMS).map(([term, meaning]) => [

@@ -1,20 +1,20 @@
 /** Plain facts about a tensor that deserve a mark. Judging their cause is diagnosis's job. */
+import { fitOf } from "./fit";
 import type { NumberFormat } from "./formats";
 import { DIRECTIONS, type Direction } from "./protocol";
-import type { Stats } from "./stats";
-import { isHarmless, type TensorNode, type Trace } from "./trace";
+import type { TensorNode, Trace } from "./trace";
 
 /** Worst first. */
 export const FLAGS = {
-  nan: { text: "NaN", tone: "error", means: "NaN values" },
-  inf: { text: "inf", tone: "error", means: "infinite values" },
-  over: { text: "overflow", tone: "warning", means: "values too large for the chosen format" },
-  under: { text: "underflow", tone: "warning", means: "most values too small for the format" },
-  cut: { text: "no grad", tone: "warning", means: "trainable, but no gradient arrived" },
-  stuck: { text: "zero grad", tone: "warning", means: "a weight whose gradient is all zero" },
+  nan: { text: "NaN", tone: "error", means: "holds NaN" },
+  inf: { text: "inf", tone: "error", means: "holds infinite values" },
+  over: { text: "overflow", tone: "warning", means: "has values too large for the number format" },
+  under: { text: "underflow", tone: "warning", means: "mostly rounds to 0 in the number format" },
+  cut: { text: "no grad", tone: "warning", means: "never arrived, though the weight is trainable" },
+  stuck: { text: "zero grad", tone: "warning", means: "is all zero, so the weight learns nothing" },
   mask: { text: "mask", tone: "plain", means: "holds -inf or a huge negative value on purpose" },
-  unused: { text: "unused inf", tone: "plain", means: "infinities that reach no other tensor" },
-  frozen: { text: "frozen", tone: "plain", means: "requires_grad is False" },
+  unused: { text: "unused inf", tone: "plain", means: "has infinities that reach no other tensor" },
+  frozen: { text: "frozen", tone: "plain", means: "is not computed: requires_grad is False" },
 } as const;
 
 export type Flag = keyof typeof FLAGS;
@@ -24,42 +24,57 @@ export function heldScale(trace: Trace, direction: Direction): number {
   return direction === "bwd" ? trace.lossScale : 1;
 }
 
-/** The share of the non-zero finite values whose magnitude is below `limit`, a power of two. */
-export function shareBelow({ expLow, expCounts }: Stats, limit: number): number {
-  const bins = Math.round(Math.log2(limit)) - expLow;
-  let [below, all] = [0, 0];
-  expCounts.forEach((count, i) => {
-    all += count;
-    if (i < bins) below += count;
-  });
-  return all && below / all;
+function judge(node: TensorNode, trace: Trace, format: NumberFormat, direction: Direction): Flag[] {
+  const { index } = node;
+  if (direction === "fwd" && trace.masks.has(index)) return ["mask"];
+  if (direction === "fwd" && trace.unusedInfinities.has(index)) return ["unused"];
+  const stats = trace[direction][index];
+  const flags: Flag[] = [];
+  if (stats) {
+    const { numel, zeros, nans, infs } = stats;
+    const scale = heldScale(trace, direction);
+    const inRange =
+      stats.abs_max * scale <= format.max &&
+      stats.abs_min_nonzero * scale >= format.smallestSubnormal;
+    const fit = inRange ? null : fitOf(stats, format, scale);
+    if (nans) flags.push("nan");
+    if (infs) flags.push("inf");
+    if (fit?.overflow[0]) flags.push("over");
+    if (fit && fit.flush[0] > (numel - zeros - nans - infs) / numel / 2) flags.push("under");
+  }
+  if (direction === "bwd" && node.kind === "parameter") {
+    if (!node.requiresGrad) flags.push("frozen");
+    else if (stats?.numel && stats.zeros === stats.numel) flags.push("stuck");
+    else if (!stats && trace.structure.roots.length && !trace.notes.has(index)) flags.push("cut");
+  }
+  return flags;
 }
 
-export function flagsOf(node: TensorNode, trace: Trace, format: NumberFormat): Flag[] {
-  const flags = new Set<Flag>();
-  for (const direction of DIRECTIONS) {
-    const stats = trace[direction][node.index];
-    if (!stats) continue;
-    if (isHarmless(trace, node.index, direction)) {
-      flags.add(trace.masks.has(node.index) ? "mask" : "unused");
-      continue;
-    }
-    const scale = heldScale(trace, direction);
-    const tiny = format.smallestSubnormal / scale;
-    if (stats.nans) flags.add("nan");
-    if (stats.infs) flags.add("inf");
-    if (stats.abs_max * scale > format.max) flags.add("over");
-    if (stats.abs_min_nonzero < tiny && shareBelow(stats, tiny) > 0.5) flags.add("under");
+/** Closed rows count the flags of thousands of tensors as they scroll by, so each is judged once. */
+const judged = new WeakMap<Trace, { format: NumberFormat } & Record<Direction, Flag[][]>>();
+
+export function flagsOf(
+  node: TensorNode,
+  trace: Trace,
+  format: NumberFormat,
+  directions: readonly Direction[] = DIRECTIONS,
+): Flag[] {
+  let known = judged.get(trace);
+  if (known?.format !== format) {
+    known = { format, fwd: [], bwd: [] };
+    judged.set(trace, known);
   }
-  if (node.kind === "parameter") {
-    const gradient = trace.bwd[node.index];
-    if (!node.requiresGrad) flags.add("frozen");
-    else if (gradient?.numel && gradient.zeros === gradient.numel) flags.add("stuck");
-    else if (!gradient && trace.structure.roots.length && !trace.notes.has(node.index)) {
-      flags.add("cut");
-    }
+  let flags: Flag[] = [];
+  for (const direction of directions) {
+    const own = known[direction][node.index] ?? judge(node, trace, format, direction);
+    known[direction][node.index] = own;
+    flags = flags.length ? [...flags, ...own] : own;
   }
-  return [...flags];
+  return flags;
+}
+
+export function isTrouble(flag: Flag): boolean {
+  return FLAGS[flag].tone !== "plain";
 }
 
 /** How many of these tensors have each flag, worst first. Only trouble shows through a module. */
@@ -67,12 +82,15 @@ export function countFlags(
   nodes: readonly TensorNode[],
   trace: Trace,
   format: NumberFormat,
+  directions: readonly Direction[] = DIRECTIONS,
 ): [Flag, number][] {
   const counts = new Map<Flag, number>();
   let weights = 0;
   for (const node of nodes) {
     if (node.kind === "parameter") weights++;
-    for (const flag of flagsOf(node, trace, format)) counts.set(flag, (counts.get(flag) ?? 0) + 1);
+    for (const flag of flagsOf(node, trace, format, directions)) {
+      counts.set(flag, (counts.get(flag) ?? 0) + 1);
+    }
   }
   if (nodes.length > 1) for (const flag of ["mask", "unused"] as const) counts.delete(flag);
   if (counts.get("frozen") !== weights) counts.delete("frozen");

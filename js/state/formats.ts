@@ -22,3 +22,22 @@ export function formatNamed(formats: Formats, name: string): NumberFormat {
   if (!found) throw new Error(`${name} is not a known number format.`);
   return found;
 }
+
+const storageKey = (model: string): string => `scalewidget.format ${model}`;
+
+/** The format last chosen for a model in this browser tab: it outlives a reload and a new widget. */
+export function recallFormat(model: string): string | null {
+  try {
+    return sessionStorage.getItem(storageKey(model));
+  } catch {
+    return null; // A sandboxed frame has no storage.
+  }
+}
+
+export function rememberFormat(model: string, name: string): void {
+  try {
+    sessionStorage.setItem(storageKey(model), name);
+  } catch {
+    // The choice then lasts as long as the widget.
+  }
+}

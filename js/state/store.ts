@@ -1,7 +1,13 @@
 /** The state that the views and the inspector share. One store serves all views of a widget. */
 import { batch, computed, signal } from "@preact/signals";
 import { pairsOf } from "../compare/align";
-import { formatNamed, type NumberFormat, narrowestFormat } from "./formats";
+import {
+  formatNamed,
+  type NumberFormat,
+  narrowestFormat,
+  recallFormat,
+  rememberFormat,
+} from "./formats";
 import { defaultExpanded } from "./opening";
 import { lineage, parentOf } from "./paths";
 import type { Metric, View } from "./protocol";
@@ -59,6 +65,12 @@ export class Store {
   /** The tensors that get rows: in a comparison, those of both runs. */
   readonly listed = computed(() => this.pair.value?.structure ?? this.structure.value);
 
+  /** The selection as rows and tables name it: a tied weight goes by the first of its names. */
+  readonly selectedId = computed(() => {
+    const name = this.selected.value;
+    return name && (this.listed.value?.aliases.get(name) ?? name);
+  });
+
   /** Empty until there is a trace. */
   readonly formats = computed(() => this.structure.value?.formats ?? NO_FORMATS);
 
@@ -88,6 +100,8 @@ export class Store {
       const structure = run.traces.at(-1)?.structure;
       if (this.opened || !structure) return;
       this.opened = true;
+      const recalled = recallFormat(this.modelKey());
+      if (recalled && structure.formats.has(recalled)) this.format.value ??= recalled;
       if (this.expanded.peek().size) return;
       this.expanded.value = defaultExpanded(structure);
       const selected = this.selected.peek();
@@ -105,6 +119,16 @@ export class Store {
     );
   }
 
+  chooseFormat(name: string): void {
+    this.format.value = name;
+    rememberFormat(this.modelKey(), name);
+  }
+
+  private modelKey(): string {
+    const model = this.run.peek().status?.model;
+    return `${model?.name} ${model?.parameters}`;
+  }
+
   toggle(path: string): void {
     const next = new Set(this.expanded.peek());
     if (!next.delete(path)) for (const open of lineage(path)) next.add(open);
@@ -113,11 +137,17 @@ export class Store {
 
   /** Selects a tensor's id or a module's path, and opens the modules around it. */
   reveal(name: string): void {
-    const holder = this.listed.peek()?.byId.get(name)?.module ?? parentOf(name);
-    const closed = lineage(holder).filter((path) => !this.expanded.peek().has(path));
     batch(() => {
-      if (closed.length) this.expanded.value = new Set([...this.expanded.peek(), ...closed]);
+      this.openAround(name);
       this.selected.value = name;
     });
+  }
+
+  openAround(name: string): void {
+    const structure = this.listed.peek();
+    const node = structure?.byId.get(structure.aliases.get(name) ?? name);
+    const open = this.expanded.peek();
+    const closed = lineage(node?.module ?? parentOf(name)).filter((path) => !open.has(path));
+    if (closed.length) this.expanded.value = new Set([...open, ...closed]);
   }
 }

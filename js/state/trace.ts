@@ -140,3 +140,8 @@ export function localName({ id, module, kind, label }: TensorNode): string {
   const inside = id.startsWith(`${module}:`) || id.startsWith(`${module}.`);
   return (inside ? id.slice(module.length + 1) : id).replace("#0", "");
 }
+
+/** The other names of a tied weight. */
+export function aliasesOf({ aliases }: Structure, id: string): string[] {
+  return [...aliases].flatMap(([name, first]) => (first === id ? name : []));
+}

@@ -45,11 +45,17 @@ export function childrenOf(branch: Branch, structure: Structure): Item[] {
 }
 
 /** The tensor that stands for a branch: what the module returned, else its last op's output. */
-export function outputOf(branch: Branch, structure: Structure): TensorNode | null {
-  const last = branch.nodes.findLast((node) => node.kind === "activation");
+export function outputOf(branch: Branch, { nodes, outputs }: Structure): TensorNode | null {
+  const ran = branch.nodes.findLast(({ kind }) => kind === "activation");
+  if (!ran) return null;
+  // Only the last call's result is recorded, and this branch may be part of an earlier call. A
+  // result that is a view may be missing from the branch, so the tensor behind it decides.
   const final = branch.visit === 0 || branch.visit === branch.visits;
-  const returned = final ? structure.outputs.get(branch.path) : undefined;
-  return last ? (structure.nodes[returned ?? last.index] ?? last) : null;
+  const returned = final ? nodes[outputs.get(branch.path) ?? -1] : undefined;
+  let source = returned;
+  while (source?.view) source = nodes[source.producers[0] ?? -1];
+  if (returned && (!source || source.index <= ran.index)) return returned;
+  return branch.nodes.findLast(({ kind, view }) => kind === "activation" && !view) ?? ran;
 }
 
 /** The child of module `path` that a tensor lies under, or null if it is the module's own. */

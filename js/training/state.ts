@@ -31,7 +31,7 @@ export class TrainingState {
     return (this.side.value === "b" && run.other) || run;
   });
 
-  readonly focus = computed(() => focusOf(this.store.selected.value, this.store.trace.value));
+  readonly focus = computed(() => focusOf(this.store.selectedId.value, this.store.trace.value));
   readonly extent = computed(() => extentOf(this.store.run.value));
   /** A resumed job can take back the steps that were zoomed in on. */
   readonly range = computed(() => {

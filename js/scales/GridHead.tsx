@@ -1,0 +1,59 @@
+/** The headings over the names, the flags, the axis and the numbers. */
+import { METRIC_LABELS } from "../state/metrics";
+import { IconButton } from "../ui/Icon";
+import { Axis } from "./AxisView";
+import { DIRECTION_NAMES } from "./chips";
+import type { Layout } from "./layout";
+import type { ScalesState } from "./state";
+
+interface HeadProps {
+  state: ScalesState;
+  layout: Layout;
+  /** The module that the first row in view is in, once its own row has scrolled away. */
+  above: string;
+}
+
+export function GridHead({ state, layout, above }: HeadProps) {
+  const { pair, metric } = state.store;
+  const flat = state.flat.value;
+  return (
+    <div class="sw-grid-head">
+      <div class="sw-grid-corner">
+        <IconButton
+          icon="unfold"
+          label="Open one level"
+          disabled={flat}
+          onClick={() => state.changeDepth(1)}
+        />
+        <IconButton
+          icon="fold"
+          label="Close one level"
+          disabled={flat}
+          onClick={() => state.changeDepth(-1)}
+        />
+        <span class="sw-row-label">
+          <bdi>{above}</bdi>
+        </span>
+      </div>
+      <div class="sw-row-flags">
+        {layout.flagsWidth > 0 && (
+          <>
+            <b>Flags</b>
+            {!flat && layout.flagsWidth > 100 && <span class="sw-muted">of tensors inside</span>}
+          </>
+        )}
+      </div>
+      <Axis state={state} layout={layout} />
+      <div class="sw-grid-numbers">
+        <b>{pair.value ? "A vs B" : METRIC_LABELS[metric.value]}</b>
+        <div class="sw-row-values">
+          {state.directions.value.map((direction) => (
+            <div key={direction} class={`sw-row-value sw-${direction}`}>
+              {DIRECTION_NAMES[direction]}
+            </div>
+          ))}
+        </div>
+      </div>
+    </div>
+  );
+}
