@@ -7,6 +7,7 @@ whole, so single files are read here. Only as much is read as the batch needs.
 import codecs
 import gzip
 import io
+import json
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,20 +16,16 @@ from typing import IO, Any
 from .columns import NoTextColumn, texts_of
 from .csv_records import csv_records
 from .json_records import json_records
+from .json_tables import table_rows
 
 _FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md"), "text"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    ".csv": "csv",
+    ".tsv": "tsv",
     ".parquet": "parquet",
 }
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16's, which it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _HEAD_BYTES = 2**20
 _LINE_CHARS = 2**20
 
@@ -66,16 +63,22 @@ def _records(path: Path, column: str | None, notices: list[str]) -> Iterator[Any
             notices.append(f"{path.name!r} is not UTF-8, so it was read as Windows-1252.")
         raw.seek(0)
         stream = io.TextIOWrapper(raw, encoding)
-        if kind == "csv":
-            yield from csv_records(stream, column)
+        if kind == "json":
+            yield from table_rows(json_records(stream), column)
         else:
-            yield from json_records(stream) if kind == "json" else _lines(stream)
+            yield from (
+                _lines(stream) if kind == "text" else csv_records(stream, column, kind == "tsv")
+            )
 
 
 def _encoding(head: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
+    """Detection libraries guess from letter frequencies, and get files wrong that these rules read.
+
+    charset-normalizer refuses French in Windows-1252, and UTF-8 that is cut within a character as
+    `head` may be. chardet takes logs with colour codes for binary data.
+    """
+    if head.startswith(_MARKS):
+        return json.detect_encoding(head)
     if head.count(0) > max(1, len(head) / 1000):
         even, odd = head[::2].count(0), head[1::2].count(0)
         if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
@@ -89,7 +92,7 @@ def _encoding(head: bytes) -> str:
 
 
 def _lines(stream: IO[str]) -> Iterator[str]:
-    """A corpus on one endless line comes in pieces. Joined files have byte-order marks inside."""
+    """A very long line comes in pieces. Files joined with `cat` have byte-order marks inside."""
     while line := stream.readline(_LINE_CHARS):
         yield line.lstrip("\ufeff").rstrip("\x1a").replace("\0", "").strip()
 

@@ -1,4 +1,8 @@
-"""Streams the records of a JSON array, of JSON lines, or of values written one after another."""
+"""Streams the records of a JSON array, of JSON lines, or of values written one after another.
+
+`json`, pandas and pyarrow load an array whole. ijson streams one, but refuses the NaN that Python
+writes for a missing value, and raw tabs in strings. So `json` decodes one record at a time.
+"""
 
 import json
 import re

@@ -9,6 +9,7 @@ from typing import Any
 from .columns import texts_of
 from .files import file_format, read_file
 from .hub import pick_split, read_dataset
+from .json_tables import table_rows
 from .sample import sample_passages
 
 # Passages of the bundled text get this many characters for each token asked for.
@@ -108,7 +109,7 @@ def _open_object(given: Any, column: str | None, splits: Sequence[str]) -> TextS
     elif isinstance(given, Mapping) and is_dataset:
         given = pick_split(given, splits)
     elif isinstance(given, Mapping):
-        given = [given]
+        given = table_rows([given], column)
     elif hasattr(given, "itertuples"):  # a DataFrame, which would iterate over its column names
         names = list(given.columns)
         given = (dict(zip(names, row, strict=True)) for row in given.itertuples(index=False))

@@ -1,30 +1,31 @@
-"""A line that counts the seconds while something slow loads, and stays silent when it is quick.
+"""A line that counts the seconds while something slow loads, and stays silent when it is quick."""
 
-It is written from a thread because the slow parts (importing `datasets`, asking the hub) block in
-one call and report nothing.
-"""
-
-import sys
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tqdm import tqdm
+
 INTERVAL_SECONDS = 1.0
+
+
+class _Line(tqdm):
+    monitor_interval = 0  # or tqdm leaves a thread of its own running for good
+
+
+# tqdm's own lock is a multiprocessing one, and making it would fix the process's start method.
+_Line.set_lock(threading.RLock())
 
 
 @contextmanager
 def progress(label: str) -> Iterator[None]:
     done = threading.Event()
-    start = time.monotonic()
 
     def tick() -> None:
-        line = ""
-        while not done.wait(INTERVAL_SECONDS):
-            line = f"{label}… {time.monotonic() - start:.0f} s"
-            print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        if line:
-            print(file=sys.stderr, flush=True)
+        # tqdm draws only when it is updated, and an import or a download blocks in a single call.
+        with _Line(desc=label, bar_format="{desc}… {elapsed}", delay=INTERVAL_SECONDS) as line:
+            while not done.wait(INTERVAL_SECONDS):
+                line.update()
 
     thread = threading.Thread(target=tick, name="scalewidget-progress", daemon=True)
     thread.start()

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import time
 from types import SimpleNamespace
 
@@ -97,3 +99,15 @@ def test_only_slow_loading_shows_progress(tokenizer, monkeypatch, capsys):
     monkeypatch.setattr(progress, "INTERVAL_SECONDS", 0.01)
     text_batch(Bigram(), tokenizer, texts=slowly())
     assert "Loading the probe's text" in capsys.readouterr().err
+
+
+def test_progress_leaves_no_thread_and_no_start_method_behind():
+    code = """
+import multiprocessing, threading
+from scalewidget.data.progress import progress
+with progress("Loading"):
+    pass
+assert threading.active_count() == 1
+multiprocessing.set_start_method("spawn")
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

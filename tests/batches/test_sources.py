@@ -4,6 +4,7 @@ import io
 import json
 import random
 import tracemalloc
+from itertools import product
 
 import datasets
 import huggingface_hub
@@ -34,6 +35,8 @@ FILES = {
     "cr.TXT": f"{A}\r{B}",
     "utf16.txt": f"{A}\n{B}".encode("utf-16"),
     "utf16-unmarked.txt": f"{A}\n{B}".encode("utf-16-le"),
+    "utf32.txt": f"{A}\n{B}".encode("utf-32"),
+    "utf16-big.txt": f"\ufeff{A}\n{B}".encode("utf-16-be"),
     "zipped.txt.gz": gzip.compress(f"{A}\n{B}".encode()),
     "excel.csv": f'\ufeffid;Text\r\n1;{A}\r\n;\r\n\r\n2;"{B}"\r\n',
     "hint.csv": f"sep=|\nid|text\n1|{A}\n2|{B}\n",
@@ -46,10 +49,16 @@ FILES = {
     "only-prose.csv": f"{A}\n{B}\n",
     "joined.csv": f'id,text\n1,"{A}"\nid,text\n2,{B}\0\n',
     "tabs.tsv": f"label\tsentence\nsea\t{A}\nfood\t{B}\n",
+    "title-no-header.csv": f'My export\n\n"{A}",1\n{B},2\n"",3\n',
+    "tabs-named-csv.csv": f"1\t{A}\n2\t{B}\n",
+    "decimal-commas.csv": f'0,5;{A}\n1,5;"{B}"\n',
     "strings.json": json.dumps([A, B]),
     "records.json": json.dumps([{"Text": A}, {"Text": None}, {"Text": B}], indent=2),
     "columns.json": json.dumps(TABLE),
     "wrapped.json": json.dumps({"version": "v1", "data": [{"text": A}, {"text": B}]}),
+    "nan.json": json.dumps([{"text": A, "x": float("nan")}, {"text": B}]),
+    "sheet.json": json.dumps([["id", "Text"], [1, A], [2, B]]),
+    "nested.json": json.dumps({"book": {"title": "Two lines", "text": [A, B]}}),
     "lines.jsonl": f'\ufeff{{"body": "{A}"}}\r\n\r\n{{"body": "{B}"}}',
     "chat.jsonl": json.dumps({"messages": [{"role": "user", "content": t} for t in (A, B)]}),
 }
@@ -58,6 +67,83 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_files_as_people_save_them(name, tmp_path):
     assert read(path=saved(tmp_path, name, FILES[name])) == [A, B]
+
+
+TEXTS = [A, B, *(f"This is sentence number {i} of the corpus." for i in range(10))]
+INDEXES = {
+    "numbers": range(12),
+    "shuffled": [5, 11, 3, 0, 1, 2, 10, 4, 9, 8, 7, 6],
+    "names": [f"row {i}" for i in range(12)],
+    "dates": pd.date_range("2024-01-01", periods=12),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*epoch")
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table", "values"])
+def test_every_orient_of_pandas(orient, tmp_path):
+    path = tmp_path / "a.json"
+    for index, name, rows in product(INDEXES.values(), ("text", "remark", 0), (12, 2)):
+        frame = pd.DataFrame({"label": range(12), name: TEXTS}, index=index)[:rows]
+        if rows > 2 or name == "text":  # a square table may give no sign of which way it lies
+            frame.to_json(path, orient=orient)
+            assert read(path=path) == TEXTS[:rows], (index, name, rows)
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_a_column_of_a_pandas_file_is_chosen_by_its_name(orient, tmp_path):
+    frame = pd.DataFrame({"question": [A, None, A], "answer": [B, A, None], "ids": [[1], [], [2]]})
+    path = saved(tmp_path, "a.json", frame.to_json(orient=orient))
+    assert read(path=path, name="answer") == [B, A]
+    with pytest.raises(ValueError, match=r"unclear.*'question', 'answer'"):
+        read(path=path)
+
+
+@pytest.mark.parametrize("orient", ["index", "records", "split", "table"])
+def test_a_series_of_pandas(orient, tmp_path):
+    content = pd.Series([A, None, B]).to_json(orient=orient)
+    assert read(path=saved(tmp_path, "a.json", content)) == [A, B]
+
+
+QUOTES = {
+    "opens": {1: '"An open quote, and no end.'},
+    "opens the first line": {0: '"An open quote, and no end.'},
+    "opens twice": {1: '"One begins here.', 4: '"So does another.'},
+    "spans rows": {1: '"A speech begins.', 4: 'And here it ends."'},
+    "speech": {
+        1: '"Wait," she said to him.',
+        2: '"All of this is quoted."',
+        3: 'A 5" disk of old.',
+    },
+}
+
+
+@pytest.mark.parametrize("name", QUOTES)
+@pytest.mark.parametrize("header", ["id\ttext\n", "id\tremark\n", "My export\n\nid\ttext\n", ""])
+@pytest.mark.parametrize("before", [0, 300])
+def test_quotes_are_text_in_a_tsv_that_quotes_nothing(name, header, before, tmp_path):
+    texts = [A] * before + [QUOTES[name].get(i, text) for i, text in enumerate(TEXTS)]
+    content = header + "".join(f"{i}\t{text}\n" for i, text in enumerate(texts))
+    assert read(path=saved(tmp_path, "a.tsv", content)) == texts
+
+
+@pytest.mark.parametrize(("name", "separator"), [("a.csv", ","), ("a.csv", ";"), ("a.tsv", "\t")])
+@pytest.mark.parametrize("header", [False, ["text", "label"], ["remark", "label"]])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_what_pandas_writes_is_read_back(name, separator, header, quoting, tmp_path):
+    for form in ("Q:\t{}", '"{}" is what he said.', "{}\nAnd a second line."):
+        texts = [form.format(text) for text in TEXTS]
+        frame = pd.DataFrame({"text": texts, "label": range(12)})
+        frame.to_csv(tmp_path / name, sep=separator, header=header, index=False, quoting=quoting)
+        assert read(path=tmp_path / name) == texts
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("l'été à Noël où ça", "cp1252"), ("\x1b[31mred\x1b[0m log", "utf-8"), ("今日は", "utf-8")],
+)
+def test_text_that_misleads_encoding_detectors(text, encoding, tmp_path):
+    content = f"{text}\n".encode(encoding) * 110_000
+    assert set(read(path=saved(tmp_path, "a.txt", content))) == {text}
 
 
 def test_windows_encoding_is_read_with_a_notice(tmp_path):
@@ -148,6 +234,7 @@ def test_objects_that_hold_text():
     lazy = (dataset.to_iterable_dataset(), iter([A, None, B]))
     for texts in (dataset, dataset["Text"], splits, frame, frame["Text"], TABLE, *lazy):
         assert read(texts) == [A, B]
+    assert read(frame.to_dict()) == [A, B]
     assert read(splits, splits=["test"]) == [A]
 
 
