@@ -19,7 +19,7 @@ class Head(Enum):
     NONE = "headless"
 
 
-# By part of a class's name, as transformers itself picks a loss.
+# The head is told from a part of the class's name, which is how transformers picks a loss too.
 _NAMED_HEADS = {
     "ForSequenceClassification": Head.SEQUENCE,
     "ForNextSentencePrediction": Head.SEQUENCE,
@@ -56,7 +56,7 @@ def head_of(core: Any) -> Head:
 
 
 def shifts_labels(core: Any) -> bool:
-    """Whether a causal model moves its labels on by one itself.
+    """Whether a causal model shifts its labels by one token itself, to predict the next token.
 
     Nearly all do. The stand-alone decoders of encoder-decoder families (BartForCausalLM, …) don't,
     and nothing declares it, so we look at the names that transformers' own `forward` uses.
@@ -75,7 +75,7 @@ def token_embedding(core: Any) -> torch.nn.Embedding | None:
         found = core.get_input_embeddings()
     except NotImplementedError:
         return None
-    # PEFT wraps the table it adapts.
+    # PEFT wraps an embedding that it adapts, so the nn.Embedding may be a submodule.
     tables = found.modules() if isinstance(found, torch.nn.Module) else ()
     return next((m for m in tables if isinstance(m, torch.nn.Embedding)), None)
 

@@ -23,7 +23,7 @@ CHOICES = 2
 class HuggingFaceRecipe:
     @staticmethod
     def suits(entry: Entry, core: Any) -> bool:
-        """Whether `entry` speaks transformers' convention, rather than `model(inputs, labels)`."""
+        """Whether `entry` is called as transformers models are, not as `model(inputs, labels)`."""
         needs_labels = any(p.name == "labels" and p.default is p.empty for p in entry.parameters)
         if needs_labels and head_of(core) is Head.NONE:
             return False
@@ -57,7 +57,7 @@ class HuggingFaceRecipe:
                 "The probe ran on one row: this classifier takes more only when "
                 "model.config.pad_token_id is set."
             )
-        # Models that look for padding themselves go by their config, so its id comes first.
+        # Some models find padding by config.pad_token_id, so that is preferred to the tokenizer's.
         if not isinstance(pad_id, int) or not 0 <= pad_id < (self._config("vocab_size") or 0):
             pad_id = tokens.special_id("pad", "eos", "unk") or 0
         per_example = CHOICES if self._head is Head.CHOICE else 1

@@ -42,7 +42,7 @@ class PlainRecipe:
                 raise ValueError(
                     f"{source.name} holds one token, so there is no next one. Add text."
                 )
-            # Copies: models call .view(-1) on both.
+            # Models call .view(-1) on the ids and the labels, which needs contiguous tensors.
             args, labels = [ids[:, :-1].contiguous()], ids[:, 1:].contiguous()
             if self._is_second(self._labels):
                 args.append(labels)
@@ -81,7 +81,7 @@ def _position_limit(model: torch.nn.Module) -> int | None:
         if _is_positional(path) and not torch.nn.parameter.is_lazy(table):
             sizes = [size for size in table.shape if size > 1]
             limits += sizes[:1] if len(sizes) == 2 else []
-    # Only the outer layers: deeper down, `block_size` means other things.
+    # Only the model and its children: deeper down, `block_size` may be a sparse attention block.
     for module in (model, *model.children()):
         holders = (module, getattr(module, "config", None))
         limits += [getattr(holder, name, None) for holder in holders for name in _LIMITS]

@@ -26,7 +26,7 @@ def load_pretrained(name: str, dtype: str, device: str, batch_size: int) -> Pret
     _check_folder(name)
     try:
         torch.empty(0, device=device)
-    except Exception as error:  # each back end has its own way to say that it isn't there
+    except Exception as error:  # each device type raises its own class when it is missing
         raise ValueError(f"The device {device!r} can't be used: {_brief(error)}.") from error
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -81,7 +81,8 @@ def _tokenizer(name: str) -> Any:
         raise ValueError(
             f"Could not load a tokenizer from {name}: {_brief(error)}. {fix}"
         ) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what it makes up when there are no files
+    # With no tokenizer files, transformers returns a tokenizer that has only special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{name} has no tokenizer. {fix}")
     return tokenizer
 

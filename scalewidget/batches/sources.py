@@ -22,8 +22,8 @@ class TextSource:
 
     name: str
     texts: Iterator[str]
-    pick_long: bool = False  # a dataset, whose headings and stubs are better skipped
-    endless: bool = False  # the bundled text, whose passages overlap
+    pick_long: bool = False  # prefer long texts: datasets hold headings and stubs as well
+    endless: bool = False  # the bundled text, which repeats in passages that overlap
     notices: list[str] = field(default_factory=list)
 
     def __iter__(self) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""One read-only face for tokenizers: Hugging Face's, or anything whose `encode` gives ids.
+"""One interface to all tokenizers: Hugging Face's, or anything whose `encode` gives ids.
 
 Truncation, padding and special tokens are applied by us, on plain lists, so the tokenizer's own
 settings (no pad token, left padding, a maximum length) neither matter nor need changing.

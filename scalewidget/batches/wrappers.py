@@ -38,7 +38,7 @@ class Entry:
 
 def huggingface_core(model: torch.nn.Module) -> Any:
     """The outermost transformers model inside `model`, or None."""
-    # A model can be one only if this module is loaded already, so we need never import it.
+    # If transformers has not been imported, no module is one of its models. Importing it is slow.
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None:
         return None
@@ -63,7 +63,7 @@ def describe_forward(module: torch.nn.Module) -> Entry:
             for a in module.forward.schema.arguments[1:]  # type: ignore[attr-defined]
         )
         return Entry(owner, scripted, False, None)
-    # The class's function, since torch.compile and accelerate replace the instance's.
+    # Read from the class, since torch.compile and accelerate replace the instance's `forward`.
     forward = inspect.unwrap(type(module).forward)
     parameters = list(inspect.signature(forward).parameters.values())[1:]
     return Entry(

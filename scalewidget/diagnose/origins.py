@@ -108,7 +108,8 @@ def forward_origins(flow: Flow) -> dict[int, Origin]:
         if stats.infs:
             infs[i] = min(from_infs, default=own)
         if stats.nans:
-            # An op that turns a mask into NaN is at fault. One that is given an overflow is not.
+            # An op that turns a mask's -inf into NaN is at fault. If its inf came from an earlier
+            # overflow instead, the op that overflowed is.
             overflows = [o for o in from_infs if o.cause is not Cause.MASK]
             if forward_trap(flow, i, nan=True):
                 overflows = [own]

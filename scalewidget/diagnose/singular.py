@@ -9,7 +9,7 @@ from .flow import Flow, op_name
 
 
 class Trap(NamedTuple):
-    #: Follows "because".
+    #: A clause that the message puts after "because".
     reason: str
     advice: str
 
@@ -47,7 +47,7 @@ def forward_trap(flow: Flow, index: int, nan: bool) -> Trap | None:
 
 
 def backward_trap(flow: Flow, index: int) -> Trap | None:
-    """Why the op's derivative is not finite. With its values unknown, its name must do."""
+    """Why the op's derivative is not finite. If no operand was measured, its name decides."""
     op, operands = op_name(flow.nodes[index]), _operands(flow, index)
     result = flow.fwd[index]
     if op in _LOGS or op in _ROOTS:

@@ -17,7 +17,7 @@ from ..wording import at_node, common_module, line, named, number, place
 VANISHING, EXPLODING = "vanishing_gradient", "exploding_gradient"
 #: The gradient of the first layers, over that of the last.
 VANISHES_BELOW, EXPLODES_ABOVE = 1e-4, 2e3
-#: Healthy deep models reach that ratio too (T5: 1,000), so the growth must also average this
+#: Healthy deep models come near EXPLODES_ABOVE (T5: 1,000), so the growth must also average this
 #: much for each layer, or be this much at one op.
 GROWTH_PER_LAYER, GROWTH_AT_ONE_OP = 1.15, 1e3
 MIN_LAYERS = 4

@@ -17,9 +17,9 @@ from ..series import Layers
 from ..wording import home, line, named, some
 
 KIND = "no_gradient"
-#: A gradient in any of this many recent steps clears a parameter: experts and layers take turns.
+#: A parameter is fine if it got a gradient in any of this many recent steps, as experts take turns.
 RECENT_STEPS = 100
-#: A gradient that is all zero counts after this many steps, since zero initialisation starts so.
+#: A gradient must stay zero for this many steps, since layers that start at zero cause a few.
 ZERO_STEPS = 10
 
 
@@ -100,7 +100,7 @@ def _absent(flow: Flow, names: list[str]) -> Finding:
     verb = "gets" if len(names) == 1 else "get"
     said = f"{some(names)} {verb} no gradient"
     read = [i for name in names if flow.consumers[i := flow.parameters[name]]]
-    if not flow.trace.roots:  # no ops were seen
+    if not flow.trace.roots:  # the trace has no loss, so it can't show why
         message = f"{said}. Use, freeze or remove {_them(names)}."
     elif not read:
         message = f"{said}: no op reads {_them(names)}. Use, freeze or remove {_them(names)}."

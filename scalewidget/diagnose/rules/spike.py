@@ -16,7 +16,7 @@ from ..series import Layers, Series
 from ..wording import number, percent, place
 
 KIND = "spike"
-#: A value is compared with this many points before it, and with no fewer than the second.
+#: A value is compared with the WINDOW points before it, and only if there are MIN_WINDOW of them.
 WINDOW, MIN_WINDOW = 50, 8
 #: A spike is this many times the window's median.
 GRADIENT_JUMP, LOSS_JUMP = 10.0, 3.0
@@ -26,7 +26,7 @@ OVER_NOISE = 4.0
 CONCENTRATED = 0.6
 #: Jumps this few steps apart are one spike.
 SAME_SPIKE = 10
-#: After this many, a spike is reported only if it is twice the size of any before.
+#: After this many spikes, another is reported only if it is twice the size of any before.
 MAX_SPIKES = 3
 
 

@@ -14,7 +14,7 @@ from ..series import Series
 from ..wording import home, number, percent, some
 
 KIND = "update_ratio"
-#: ‖Δw‖/‖w‖ of a weight matrix in one step; after the first steps, less is too much.
+#: The limits on ‖Δw‖/‖w‖ of a weight matrix in one step: up to FIRST_STEPS, and after them.
 TOO_LARGE, TOO_LARGE_LATER, FIRST_STEPS = 0.5, 0.2, 100
 #: Weights that start below this root mean square, as LoRA's do, are meant to change wholly.
 STARTS_AT_ZERO = 1e-4

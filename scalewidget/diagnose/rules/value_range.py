@@ -19,7 +19,7 @@ NEAR_OVERFLOW = 0.25
 #: is within this many of the dtype's smallest steps.
 FLUSHED_SHARE, FLUSHED_STEPS = 0.25, 4
 
-#: Narrower formats are scaled to fill their range on purpose.
+#: FP8 and FP4 tensors are left out, since they are scaled to fill their range on purpose.
 _JUDGED = {name: FORMATS[name] for name in ("float16", "bfloat16", "float32")}
 _ABSORBING = frozenset({"tanh", "sigmoid", "erf", "clamp", "clip", "hardtanh", "nan_to_num"})
 _ELEMENTWISE = frozenset({"add", "sub", "mul", "div", "pow", "neg"})
@@ -75,7 +75,7 @@ def _absorbed(flow: Flow) -> set[int]:
 
 
 def _large_gradients(flow: Flow) -> Finding | None:
-    """A scaler keeps gradients close to overflow on purpose."""
+    """Not judged under a loss scaler, which keeps gradients close to overflow on purpose."""
     if flow.seeded or flow.trace.loss_scale != 1 or not (large := _near_overflow(flow, flow.bwd)):
         return None
     node, stats = flow.nodes[large[-1]], flow.bwd[large[-1]]
