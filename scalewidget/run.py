@@ -148,10 +148,10 @@ class Run:
 
     def to_tensorboard(self, path: str | os.PathLike[str]) -> None:
         """Writes the history to a folder as TensorBoard event files."""
-        from .views.tensorboard import export
+        from .sinks.tensorboard import export
 
         self._settle()
-        export(self._data, path)
+        export(self._data, as_path(path))
 
     def __repr__(self) -> str:
         data = self._data

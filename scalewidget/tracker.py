@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import multiprocessing.util
 import sys
-import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,11 +18,11 @@ from .capture import distributed, intercept
 from .capture.probe import probe, warm_up
 from .capture.session import Session
 from .capture.tree import ModelTree, PathFilter
-from .data.records import LOCAL, Incident, Notice, Placement
+from .data.records import LOCAL, Placement
 from .data.run_data import Record, RunData
-from .data.trace import Trace
 from .options import Keywords, Options, checked, lists_keywords, whole_number
 from .run import Run
+from .sinks.first_error import FirstError
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -58,9 +57,6 @@ class Tracker:
         options = checked(model, tokenizer, keywords)
         self._session: Session | None = None
         self._log: Log | None = None
-        self._logged = False
-        #: Any steps before it are an earlier job's.
-        self._first_step = 0
         shows = PathFilter(options.include, options.exclude)
         self._tree = ModelTree(distributed.unwrapped(model), shows)
         probed = _probe(self._tree, tokenizer, options)
@@ -88,8 +84,7 @@ class Tracker:
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
         if not hasattr(self._shell, "kernel"):
-            self._data.listeners.append(self._log_first_error)
-            self._log_first_error(tuple(probed))
+            self._data.sinks.append(FirstError(self._data, self._run._diagnosis.findings))
 
     @property
     def run(self) -> Run:
@@ -144,7 +139,7 @@ class Tracker:
         from .storage.log import Log
         from .storage.resume import earlier_data
 
-        log = Log(path, place, lambda text: self._warn(f"{LOCAL}log", text))
+        log = Log(path, place, lambda text: self._data.warn(f"{LOCAL}log", text))
         try:
             earlier = earlier_data(path, place.ranks)
         except BaseException:
@@ -152,9 +147,9 @@ class Tracker:
             raise
         self._log = log
         if earlier is not None:  # its step 0 stays as it is
-            self._data, self._first_step, probed = earlier, (earlier.last_step or 0) + 1, []
+            self._data, probed = earlier, []
         log.start()
-        self._data.listeners.append(log.add)
+        self._data.sinks.append(log)
         self._data.add(*probed)
         # Unlike `atexit`, this also runs in a worker of `multiprocessing`, and not in its forks.
         self._at_exit = multiprocessing.util.Finalize(None, self.detach, exitpriority=0)
@@ -166,18 +161,6 @@ class Tracker:
     def _after_cell(self, _result: object = None) -> None:
         if self._session is not None:
             self._session.settle(True)
-
-    def _log_first_error(self, records: tuple[Record, ...]) -> None:
-        """With no notebook there may be no one to look at the run."""
-        if self._logged or not any(map(_may_show_an_error, records)):
-            return
-        for finding in self._run._diagnosis.findings():
-            if finding.severity == "error" and (finding.step or 0) >= self._first_step:
-                self._logged = True
-                rank, ranks, _ = self._data.placement
-                where = f"Step {finding.step}" + f", as rank {rank} saw it" * (ranks > 1)
-                _logger.error("%s: %s", where, finding.message)
-                return
 
     def _charge(self, seconds: float) -> None:
         """Counts a view's work as part of the overhead."""
@@ -214,21 +197,8 @@ class Tracker:
             "Training is not affected."
         )
         _logger.debug("The error that stopped tracking", exc_info=error)
-        self._warn("failed", text)
+        self._data.warn("failed", text)
         self._close_log()
-
-    def _warn(self, key: str, text: str) -> None:
-        self._data.add(Notice(key, text))
-        try:
-            warnings.warn(text, RuntimeWarning, stacklevel=3)
-        except RuntimeWarning:  # warnings are set to raise
-            _logger.warning(text)
-
-
-def _may_show_an_error(record: Record) -> bool:
-    return isinstance(record, Incident) or (
-        isinstance(record, Trace) and (record.keep or record.origin == "probe")
-    )
 
 
 def _probe(tree: ModelTree, tokenizer: Any, options: Options) -> list:

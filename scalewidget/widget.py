@@ -170,7 +170,7 @@ class ScaleWidget(Dashboard):
         self._publisher = Publisher(feed, self._deliver, self._charge)
         self._publisher.snapshot()
         for shown in filter(None, (run, other)):
-            shown._data.listeners.append(self._publisher.notify)
+            shown._data.sinks.append(self._publisher)
         self.on_msg(self._resync)
         self.observe(self._refresh_charts, "selected")
         self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()

@@ -13,7 +13,8 @@ from ..data.choices import one_of
 from ..measure.distribution import Bins, Distribution
 from ..options import whole_number
 from . import parameters
-from .sinks import Binned, check_sink, send
+from .sinks import Destination
+from .tensorboard_writer import Binned
 
 Names = Iterable[str] | None
 
@@ -41,7 +42,8 @@ class Observer:
         target_modules: Parts of paths. The outermost modules that match replace either strategy.
         no_split_classes: Names of the classes that "block" keeps whole.
         sink: A `ScaleWidget`, a `Tracker`, a `TensorboardWriter`, or anything with `log(dict)`.
-            Default: the active wandb run, if there is one.
+            Default: the active wandb run, if there is one. A sink that fails is dropped, with one
+            warning.
     """
 
     function_mapping: ClassVar[dict[str, Callable[[nn.Module], Any]]] = {
@@ -62,8 +64,7 @@ class Observer:
         *,
         sink: Any = None,
     ) -> None:
-        check_sink(sink)
-        self.model, self.sink = model, sink
+        self.model, self.sink, self._destination = model, sink, Destination(sink)
         self.optimizer, self.scheduler, self.dataset = optimizer, scheduler, dataset
         self.target_modules = _names(target_modules)
         self.no_split_classes = _names(no_split_classes)
@@ -143,7 +144,7 @@ class Observer:
             for statistic, value in _statistics(tensors).items()
             if statistic != "variance"
         }
-        return send(self.sink, scalars, {})
+        return self._send(scalars, {})
 
     def log_distribution(
         self,
@@ -189,6 +190,11 @@ class Observer:
         }
         return self._log_histograms(section + prefix, parts, bins)
 
+    def _send(self, scalars: dict[str, Tensor], histograms: dict[str, Binned]) -> dict:
+        if self._destination.sink is not self.sink:  # the attribute has been assigned to
+            self._destination = Destination(self.sink)
+        return self._destination.send(scalars, histograms)
+
     def _model(self) -> nn.Module:
         if not isinstance(self.model, nn.Module):
             raise TypeError(
@@ -225,7 +231,7 @@ class Observer:
 
     def _log_norms(self, name: str, prefix: str, strategy: str, whole: Names) -> dict[str, Tensor]:
         norms = self._apply(self._function(name), strategy, whole)
-        return send(self.sink, {prefix + key: norm for key, norm in norms.items()}, {})
+        return self._send({prefix + key: norm for key, norm in norms.items()}, {})
 
     def _log_histograms(
         self, prefix: str, parts: dict[str, list[Tensor]], bins: int
@@ -233,11 +239,11 @@ class Observer:
         if whole_number("bins", bins, least=1) > MAX_BINS:
             raise ValueError(f"bins must be at most {MAX_BINS:,}, not {bins:,}.")
         histograms = {
-            prefix + key: Binned(values.histogram(bins), values.stats)
+            prefix + key: Binned(*values.histogram(bins), values.stats)
             for key, tensors in parts.items()
             if (values := Distribution(tensors)).stats.finite
         }
-        return send(self.sink, {}, histograms)
+        return self._send({}, histograms)
 
 
 def _names(given: Names) -> list[str] | None:

@@ -7,7 +7,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,13 +17,13 @@ from torch.optim import Optimizer
 from ..capture import intercept
 from ..capture.tree import ModelTree, class_name
 from ..capture.values import tensors_in
-from ..data.records import Histogram
+from ..data.sink import dropped, warn
 from ..data.stats import Stats
 from ..measure import lns
 from ..measure import torch_private as private
-from ..measure.distribution import Bins, Distribution
+from ..measure.distribution import Distribution
 from ..options import whole_number
-from ..views.tensorboard import EventLog
+from ..sinks.tensorboard import TensorBoard
 from .parameters import mean_and_std, norms_of
 
 if TYPE_CHECKING:
@@ -33,6 +33,14 @@ BINS = 256
 _EPSILON = 1e-13
 _MIB = 2**20
 _logger = logging.getLogger("scalewidget.tensorboard")
+
+
+class Binned(NamedTuple):
+    """A histogram, with the exact statistics of the values in it."""
+
+    counts: np.ndarray
+    edges: np.ndarray
+    stats: Stats
 
 
 class TensorboardWriter:
@@ -67,15 +75,17 @@ class TensorboardWriter:
         #: Batches that `log_batch` has ended, and the one that values now belong to.
         self._ended, self._counted = 0, 1
         self._epoch_batches = self._epoch_examples = 0
-        self._logs: dict[str, EventLog] = {}
+        self._logs: dict[str, TensorBoard] = {}
         self._watched: weakref.WeakKeyDictionary[nn.Module, _Activations]
         self._watched = weakref.WeakKeyDictionary()
         self._open = ExitStack()
         self._finalizer = weakref.finalize(self, self._open.close)
         if serialization_dir is not None:
             for name in ("train", "validation"):
-                self._logs[name] = EventLog(os.path.join(serialization_dir, "log", name))
-                self._open.callback(self._logs[name].close)
+                self._logs[name] = TensorBoard.in_folder(
+                    os.path.join(serialization_dir, "log", name)
+                )
+                self._open.callback(_close, self._logs, name)
 
     def log_batch(
         self,
@@ -127,7 +137,7 @@ class TensorboardWriter:
             values = torch.from_numpy(np.array(values, np.float64))
         if self._logs and isinstance(values, Tensor):
             distribution = Distribution([values])
-            self._add_bins(name, distribution.histogram(BINS), distribution.stats)
+            self._write({name: Binned(*distribution.histogram(BINS), distribution.stats)})
 
     def log_parameter_and_gradient_statistics(
         self, model: nn.Module, batch_grad_norm: float | Tensor | None = None
@@ -224,7 +234,6 @@ class TensorboardWriter:
 
     def close(self) -> None:
         """Flushes the event files, and stops logging. Leaving a `with` block calls it."""
-        self._logs = {}
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -244,14 +253,19 @@ class TensorboardWriter:
     def _add_scalars(
         self, values: Mapping[str, Any], step: int | None = None, log: str = "train"
     ) -> None:
-        numbers = [(n, x) for n, value in values.items() if (x := _number(n, value)) is not None]
-        if self._logs and numbers:
-            self._logs[log].scalars(self._batch() if step is None else step, numbers)
+        numbers = {n: x for n, value in values.items() if (x := _number(n, value)) is not None}
+        self._write(numbers, step, log)
 
-    def _add_bins(self, name: str, bins: Bins, stats: Stats) -> None:
-        if self._logs:
-            histogram = Histogram(self._batch(), name, bins.edges, bins.counts.astype(float))
-            self._logs["train"].histogram(histogram, stats)
+    def _write(
+        self, values: Mapping[str, Any], step: int | None = None, log: str = "train"
+    ) -> None:
+        if log not in self._logs or not values:
+            return
+        step = int(self._batch() if step is None else step)
+        try:
+            self._logs[log].write(step, {str(tag): value for tag, value in values.items()})
+        except Exception as error:
+            _close(self._logs, log, error)
 
 
 class _Activations(intercept.Watcher):
@@ -274,6 +288,18 @@ class _Activations(intercept.Watcher):
     def leave(self, call: str, output: Any) -> None:
         if (writer := self._writer()) is not None:
             writer.log_activation_histogram(output, f"activation_histogram/{call}")
+
+
+def _close(logs: dict[str, TensorBoard], name: str, error: Exception | None = None) -> None:
+    """Warns once if the log has failed, whether before or as it closes."""
+    if (log := logs.pop(name, None)) is None:
+        return
+    try:
+        log.close()
+    except Exception as closing:
+        error = error or closing
+    if error:
+        warn(dropped(log, error))
 
 
 def _parameters(model: nn.Module) -> Iterable[tuple[str, Tensor]]:

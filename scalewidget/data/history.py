@@ -83,21 +83,19 @@ class History:
             self._tables[metric, scope] = Table(self._bounded)
         return self._tables[metric, scope]
 
+    # Records leave the waiting lists only once they are in a table, so that Ctrl-C loses none.
+    # Putting a row twice changes nothing.
+
     def _flush_scalars(self, metric: str) -> None:
-        steps, _, numbers = zip(*self._scalars.pop(metric), strict=True)
-        values = np.array(numbers, np.float64)[:, None]
-        self._table(metric, "model").put([""], np.array(steps), values, np.ones_like(values, bool))
+        if waiting := self._scalars[metric]:
+            steps, _, numbers = zip(*waiting, strict=True)
+            values = np.array(numbers, np.float64)[:, None]
+            self.put(metric, [""], np.array(steps), values, np.ones_like(values, bool))
+        del self._scalars[metric]
 
     def _flush_vectors(self, metric: str) -> None:
-        for _, group in groupby(
-            self._vectors.pop(metric), lambda v: (id(v.layout), v.over is None)
-        ):
+        for _, group in groupby(self._vectors[metric], lambda v: (id(v.layout), v.over is None)):
             vectors = list(group)
-            layout, marks = vectors[0].layout, None
-            if any(v.marks is not None for v in vectors):
-                all_held = np.zeros(len(layout.names), np.uint8)
-                marks = np.stack([all_held if v.marks is None else v.marks for v in vectors])
-            overs = [v.over for v in vectors if v.over is not None]
-            values, over = np.stack([v.values for v in vectors]), np.stack(overs) if overs else None
-            names, values, held = with_totals(metric, layout, values, over, marks)
+            names, values, held = with_totals(metric, vectors[0].layout, *Vector.stacked(vectors))
             self.put(metric, names, np.array([v.step for v in vectors]), values, held)
+        del self._vectors[metric]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal, NamedTuple
@@ -46,6 +46,15 @@ class Vector(NamedTuple):
     marks: NDArray[np.uint8] | None = None
     #: For a root mean square, the number of elements behind each value.
     counts: NDArray[np.float64] | None = None
+
+    @staticmethod
+    def stacked(vectors: Sequence[Vector]) -> tuple[NDArray, NDArray | None, NDArray | None]:
+        """The `values`, `over` and `marks` of vectors of one layout, each as [steps, names]."""
+        marks, overs = None, [v.over for v in vectors if v.over is not None]
+        if any(v.marks is not None for v in vectors):
+            all_held = np.zeros(len(vectors[0].values), np.uint8)
+            marks = np.stack([all_held if v.marks is None else v.marks for v in vectors])
+        return np.stack([v.values for v in vectors]), np.stack(overs) if overs else None, marks
 
 
 class Histogram(NamedTuple):

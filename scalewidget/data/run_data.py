@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from itertools import pairwise
 
+from . import sink
 from .history import History
 from .records import (
+    LOCAL,
     Histogram,
     Incident,
     ModelInfo,
@@ -58,15 +59,43 @@ class RunData:
         #: The range of steps that have any record; both None until there is one.
         self.first_step: int | None = None
         self.last_step: int | None = None
-        #: Called with the records of each `add`, on the adding thread. They must be quick.
-        self.listeners: list[Callable[[tuple[Record, ...]], None]] = []
+        #: Each is given the records of every `add`, until it fails.
+        self.sinks: list[sink.Sink] = []
 
     def add(self, *records: Record) -> None:
-        with self.lock:
-            for record in records:
-                self._apply(record)
-        for listener in self.listeners:
-            listener(records)
+        """After Ctrl-C it finishes before it raises, so that the run and its sinks agree."""
+        waiting = list(self.sinks)
+        try:
+            self._add(records, waiting)
+        except KeyboardInterrupt:
+            self._add(records, waiting[::-1])  # the sink that was interrupted goes last
+            raise
+
+    def warn(self, key: str, text: str) -> None:
+        """Tells the user both with a notice and with a warning."""
+        self.add(Notice(key, text))
+        sink.warn(text)
+
+    def _add(self, records: tuple[Record, ...], waiting: list[sink.Sink]) -> None:
+        # On one line, since a lock stays held if a debugger raises as a longer `with` ends.
+        with self.lock: self._apply_all(records)  # noqa: E701  # fmt: skip
+        while waiting:
+            try:
+                waiting[0].add(records)
+            except Exception as error:
+                self._drop(waiting[0], error)
+            del waiting[0]
+
+    def _drop(self, failed: sink.Sink, error: Exception) -> None:
+        try:
+            self.sinks.remove(failed)
+        except ValueError:  # it has failed on another thread too
+            return
+        self.warn(f"{LOCAL}sink/{id(failed)}", sink.dropped(failed, error))
+
+    def _apply_all(self, records: tuple[Record, ...]) -> None:
+        for record in records:
+            self._apply(record)
 
     def _apply(self, record: Record) -> None:
         match record:

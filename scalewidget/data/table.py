@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -56,7 +57,14 @@ class Table:
         held: NDArray[np.bool_],
     ) -> None:
         """Adds rows of [steps, names]. A row replaces an earlier row of the same step."""
-        block = self._placed(names, points.full(steps, values, held))
+        # The work is done on a copy, so that Ctrl-C leaves the table whole: before or after.
+        draft = copy.copy(self)
+        draft.columns, draft._recent = dict(self.columns), list(self._recent)
+        draft._put(names, points.full(steps, values, held))
+        vars(self).update(vars(draft))
+
+    def _put(self, names: Sequence[str], rows: Points) -> None:
+        block, steps = self._placed(names, rows), rows.first
         self.version += 1
         if steps.min() < self.last_step:
             self.rewritten = self.version
@@ -101,7 +109,8 @@ class Table:
         _, newest = np.unique(rows.first[::-1], return_index=True)
         rows = rows.take(rows.rows - 1 - newest)
         if self._old.rows and rows.first[0] <= self._old.last[-1]:
-            self._old.steps[np.isin(self._old.steps, written)] = NO_STEP
+            steps = np.where(np.isin(self._old.steps, written), NO_STEP, self._old.steps)
+            self._old = self._old._replace(steps=steps)
             late = rows.first <= self._old.last[-1]
             self._add_old(rows.take(late))
             rows = rows.take(~late)

@@ -138,7 +138,7 @@ class StoredRun:
         self._load_traces(changes.captured)
         notices = [n for n in self._notices() if self.data.notices.get(n.key, "") != n.text]
         if notices or changes.steps:
-            self.data.add(*notices)  # also tells the listeners of the history
+            self.data.add(*notices)  # even with none, this tells the sinks that history has grown
         if changes.error:
             raise changes.error
 

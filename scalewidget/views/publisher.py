@@ -31,24 +31,19 @@ class Publisher:
         """`charge` is told the CPU seconds that each background update took."""
         self._feed, self._send, self._charge = feed, send, charge
         self._sending = threading.RLock()
-        self._starting = threading.Lock()
-        self._thread: threading.Thread | None = None
+        #: Held by the background thread. The training thread takes no lock that Ctrl-C could leak.
+        self._working = threading.Lock()
         self._changed = self._closed = False
         self._seq = 0
         self._snapshot_bytes = self._increment_bytes = 0
         self._snapshot_due = 0.0
         self._snapshot_pause = 2 * SHORTEST_PAUSE
 
-    def notify(self, _records: object = None) -> None:
+    def add(self, _records: object) -> None:
+        """As a `Sink`, it notes only that there is something to send."""
         self._changed = True
-        if self._thread is None and self._starting.acquire(blocking=False):
-            try:
-                if self._thread is None and not self._closed:
-                    thread = threading.Thread(target=self._work, name="scalewidget", daemon=True)
-                    thread.start()
-                    self._thread = thread
-            finally:
-                self._starting.release()
+        if not self._working.locked() and not self._closed:
+            threading.Thread(target=self._work, name="scalewidget", daemon=True).start()
 
     def flush(self) -> None:
         """Makes the snapshot current, if it isn't."""
@@ -84,14 +79,18 @@ class Publisher:
         return sum(map(len, frames))
 
     def _work(self) -> None:
+        # `_changed` is read again after the release, for a change that came just before it.
+        while self._changed and not self._closed and self._working.acquire(blocking=False):
+            try:
+                self._send_until_quiet()
+            finally:
+                self._working.release()
+
+    def _send_until_quiet(self) -> None:
         pause = SHORTEST_PAUSE
         while True:
             time.sleep(pause)
             if self._closed or not self._changed:
-                with self._starting:
-                    self._thread = None
-                if self._changed:  # it came while we were leaving
-                    self.notify()
                 return
             start = time.thread_time()
             try:

@@ -69,7 +69,7 @@ def test_a_burst_of_steps_is_a_few_numbered_updates_and_the_last_arrives_unasked
             arrived.set()
 
     publisher = Publisher(Feed(data), send, lambda seconds: None)
-    data.listeners.append(publisher.notify)
+    data.sinks.append(publisher)
     for step in range(1, 5001):
         data.add(Scalar(step, "loss", step))
     assert arrived.wait(30)

@@ -1,0 +1,40 @@
+"""Logs a job's first error. With no notebook there may be no one to look at the run."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable
+
+from ..data.finding import Finding
+from ..data.records import Incident
+from ..data.run_data import Record, RunData
+from ..data.trace import Trace
+
+_logger = logging.getLogger("scalewidget")
+
+
+class FirstError:
+    def __init__(self, data: RunData, findings: Callable[[], Iterable[Finding]]) -> None:
+        self._data, self._findings = data, findings
+        self._logged = False
+        #: The steps before it are an earlier job's, in a folder that this one continues.
+        self._first_step = data.last_step + 1 if data.last_step else 0
+        if not self._first_step:
+            self.add(tuple(data.traces.values()))
+
+    def add(self, records: tuple[Record, ...]) -> None:
+        if self._logged or not any(map(_may_show_an_error, records)):
+            return
+        for finding in self._findings():
+            if finding.severity == "error" and (finding.step or 0) >= self._first_step:
+                rank, ranks, _ = self._data.placement
+                where = f"Step {finding.step}" + f", as rank {rank} saw it" * (ranks > 1)
+                _logger.error("%s: %s", where, finding.message)
+                self._logged = True
+                return
+
+
+def _may_show_an_error(record: Record) -> bool:
+    return isinstance(record, Incident) or (
+        isinstance(record, Trace) and (record.keep or record.origin == "probe")
+    )
