@@ -10,6 +10,7 @@ import type { Store } from "../state/store";
 import { localName, type TensorNode, type Trace } from "../state/trace";
 import type { Branch } from "../state/tree";
 import { NormsOverTime } from "../training/NormsOverTime";
+import { stateOf } from "../training/state";
 import { IconButton } from "../ui/Icon";
 import { ShownStep } from "../ui/ShownStep";
 import { Histogram } from "./Histogram";
@@ -79,7 +80,8 @@ export function Inspector({ store }: { store: Store }) {
           </p>
         )}
         <div class="sw-inspector-norms">
-          <NormsOverTime store={store} name={name} />
+          <NormsHeading store={store} />
+          <NormsOverTime store={store} name={store.selectedId.value ?? ""} />
         </div>
         {subject && <Connections store={store} subject={subject} />}
       </div>
@@ -96,6 +98,16 @@ function callSelected(store: Store, name: string): Branch | undefined {
   const ops = ({ nodes }: Branch): number =>
     nodes.filter(({ kind, module }) => kind === "activation" && isWithin(module, name)).length;
   return ops(item) < ops(state.root.value) ? item : undefined;
+}
+
+/** Norms are measured at every step, so their numbers may be of another step than those above. */
+function NormsHeading({ store }: { store: Store }) {
+  const step = stateOf(store).cursor.value ?? store.step.value ?? store.latestStep.value;
+  return (
+    <div class="sw-inspector-label">
+      Over all steps {step !== null && <small class="sw-muted">numbers at step {step}</small>}
+    </div>
+  );
 }
 
 interface PartProps {

@@ -11,7 +11,7 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
   const at = state.current.value;
   const row = state.rows.value[at];
   const returns = useRef(state.returns.value);
-  const earlier = useRef<readonly Row[]>([]);
+  const earlier = useRef({ rows: [] as readonly Row[], list: state.list.value });
   useLayoutEffect(() => {
     scroller.current?.scrollTo({ top: state.scrollTop });
   }, [state.list.value]);
@@ -21,8 +21,10 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
     const { item, open } = row;
     const returned = returns.current !== state.returns.peek();
     returns.current = state.returns.peek();
-    // Clearing the selection moves nothing.
-    if (state.store.selected.peek() === null && !returned) return;
+    // Clearing the selection moves nothing, and a change of list has set its own place.
+    const stays =
+      state.store.selected.peek() === null || earlier.current.list !== state.list.peek();
+    if (stays && !returned) return;
     const selected = state.place.peek();
     if (item.type === "fold" && !open && item.nodes.some(({ id }) => id === selected)) {
       if (!state.isCursor(row)) state.toggle(item);
@@ -30,7 +32,7 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
     // A module that was opened here brings as many of its children into view as fit.
     const rows = state.rows.peek();
     const after = rows.findIndex(({ depth }, i) => i > at && depth <= row.depth);
-    const opened = open && earlier.current.some((old) => old.key === row.key && !old.open);
+    const opened = open && earlier.current.rows.some((old) => old.key === row.key && !old.open);
     const bottom = ROW_HEIGHT * (opened ? (after < 0 ? rows.length : after) : at + 1);
     const y = at * ROW_HEIGHT;
     const nearest = Math.min(Math.max(element.scrollTop, bottom - height), y);
@@ -45,7 +47,7 @@ export function useScrollPlace(state: ScalesState, scroller: ElementRef, height:
     height > 0,
   ]);
   useLayoutEffect(() => {
-    earlier.current = state.rows.peek();
+    earlier.current = { rows: state.rows.peek(), list: state.list.peek() };
   });
 }
 

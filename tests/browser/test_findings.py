@@ -58,6 +58,17 @@ def test_the_strip_lists_the_worst_first_and_shows_names_as_text(widget):
     widget.get_by_role("button", name="fewer").click()
 
 
+def test_a_line_in_a_cell_is_named_by_the_cell_and_the_line(trained, widget):
+    cell = trained.page.locator(".jp-InputPrompt").first.inner_text().strip("[]:")
+    # As in a traceback, lines are counted from the first that is not blank.
+    line = SETUP.lstrip().splitlines().index("        return (x + 100).sqrt() - 10") + 1
+    place = f"cell {cell}, line {line}"
+    expect(widget.locator(".sw-finding")).to_contain_text(f"({place}: return (x + 100).sqrt()")
+    widget.locator(".sw-finding").click()
+    expect(widget.get_by_label("Inspector", exact=True)).to_contain_text(f"Source{place}")
+    trained.wait_for("w.selected", CULPRIT)
+
+
 def test_badges_bubble_up_to_closed_rows_and_boxes(widget):
     expect(row(widget, "0").get_by_role("img", name="error")).to_be_visible()
     expect(row(widget, "2").locator(".sw-sign")).to_have_count(0)
@@ -100,3 +111,8 @@ def test_the_inspector_agrees_with_format_fit(trained):
     )
     formats.get_by_role("button", name="FP8 E4M3").click()
     expect(formats.locator("tr[data-fate=flush] td").first).to_have_text("37.5%")
+
+
+def test_an_input_named_input_reads_as_a_name(trained):
+    trained.run("ScaleWidget(nn.Linear(2, 1), inputs=torch.full((1, 2), torch.nan))")
+    expect(trained.widget().locator(".sw-finding")).to_contain_text("came in with the input. The")

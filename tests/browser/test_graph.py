@@ -283,3 +283,46 @@ def test_a_huge_graph_draws_what_is_near_and_says_what_stays_folded(nb, show):
         widget.get_by_title("Download as SVG").click()
     file = Path(download.value.path()).read_text()
     assert all(f'"h.{i}:tanh#0"' in file for i in range(300))
+
+
+def test_the_breadcrumb_the_legend_and_the_download_deep_in_t5(nb, show):
+    path = "decoder.block.0.layer.1.EncDecAttention.q"
+    widget = show(
+        'pretrained("AutoModelForSeq2SeqLM", "google-t5/t5-small", input_ids=ids, labels=ids); '
+        f"w.selected = {path!r}"
+    )
+    crumbs = widget.get_by_role("navigation").get_by_role("button")
+    names = ["T5ForConditionalGeneration", "decoder", "block.0", "layer.1", "EncDecAttention", "q"]
+    expect(crumbs).to_have_text(names)
+    whole = """all => all.every(crumb => crumb.scrollWidth <= crumb.clientWidth
+        && crumb.getBoundingClientRect().right <= crumb.parentNode.getBoundingClientRect().right)"""
+    assert crumbs.evaluate_all(whole)
+    crumbs.nth(3).click()
+    expect(item(widget, "decoder.block.0.layer.2")).to_have_attribute("data-kind", "outside")
+
+    def stroke(part, relation):
+        wire = part.locator(f"[data-relation={relation}] .sw-graph-wire").first
+        return wire.evaluate("wire => getComputedStyle(wire).stroke")
+
+    legend, pane = widget.get_by_role("img", name="Legend"), widget.locator(".sw-graph-pane")
+    colours = {relation: stroke(pane, relation) for relation in ("before", "after")}
+    assert colours == {relation: stroke(legend, relation) for relation in colours}
+
+    with nb.page.expect_download() as download:
+        widget.get_by_title("Download as SVG").click()
+    page = nb.page.context.new_page()
+    page.set_content(Path(download.value.path()).read_text())
+    texts = set(page.locator("text").all_text_contents())
+    assert {"decoder.block.0.layer.1, in the probe", f"Selected: {path}", "q"} <= texts
+    assert {"feeds the selection", "fed by it", "NaN or inf"} <= texts
+    assert stroke(page, "before") == colours["before"]
+    assert page.locator(".sw-graph-halo").count() == 1
+    assert page.locator("body > svg").evaluate("""file => {
+        const paper = file.getBoundingClientRect();
+        return [...file.querySelectorAll("text, path")].every(part => {
+            const {left, right, top, bottom} = part.getBoundingClientRect();
+            return left >= paper.left && right <= paper.right
+                && top >= paper.top && bottom <= paper.bottom;
+        });
+    }""")
+    page.close()

@@ -24,6 +24,7 @@ def show(samples):
 
     yield show
     samples.run("w.close()")
+    samples.page.evaluate("sessionStorage.clear()")  # which remembers the number format
     expect(samples.page.locator(".scalewidget")).to_have_count(0)
 
 
@@ -180,3 +181,186 @@ def test_themes_and_a_narrow_page(samples, show):
         .every(part => part.getBoundingClientRect().right <= root.getBoundingClientRect().right)"""
     samples.page.wait_for_function(all_inside, arg=widget.element_handle(), timeout=10_000)
     assert widget.locator(".sw-axis").bounding_box()["width"] > 300
+
+
+#: In block `i`, the product overflows FP8, and so does a view of it. Gradients of 1e-4 underflow.
+FLAGGED = """
+from dataclasses import replace
+t = stack_trace(blocks=40)
+t = replace(
+    t,
+    nodes=tuple(
+        replace(n, view=True, producers=n.producers[:1]) if n.op == "relu" else n for n in t.nodes
+    ),
+    fwd=tuple(stats_of([1000, 1] if n.op in ("linear", "relu") else [1]) for n in t.nodes),
+    bwd=tuple(stats_of([1e-4] if n.kind == "activation" else [1]) for n in t.nodes),
+)"""
+
+
+@pytest.fixture
+def flagged(samples, show):
+    samples.run(FLAGGED)
+    widget = show("t, expanded=['blocks']")
+    widget.get_by_label("Number format").select_option("float8_e4m3fn")
+    return widget
+
+
+def chips(part):
+    return part.locator(".sw-chip")
+
+
+def switch(widget, name):
+    widget.locator(".sw-scales-toolbar").get_by_role("button", name=name).click()
+
+
+def test_a_closed_row_and_its_inspector_count_the_same_flags(samples, flagged):
+    samples.run("w.selected = 'blocks.1'")
+    block = row(samples.widget(), "blocks.1")
+    inspector = flagged.get_by_label("Inspector", exact=True)
+
+    def both_say(*texts):
+        expect(chips(block)).to_have_text(list(texts))
+        in_full = [text.replace("fwd", "forward").replace("bwd", "backward") for text in texts]
+        expect(chips(inspector)).to_have_text(in_full)
+
+    both_say("fwd overflow", "bwd underflow ×2")
+    switch(flagged, "Views")
+    both_say("fwd overflow ×2", "bwd underflow ×3")
+    switch(flagged, "Forward")
+    both_say("bwd underflow ×3")
+    switch(flagged, "Activations")
+    both_say()
+    expect(inspector).to_contain_text("1 tensor shown inside")
+
+
+def test_only_the_flagged_rows_are_listed(flagged):
+    switch(flagged, "Flagged only")
+    expect(flagged.get_by_role("treegrid")).to_have_attribute("aria-rowcount", "80")
+    switch(flagged, "Backward")
+    expect(flagged.get_by_role("treegrid")).to_have_attribute("aria-rowcount", "40")
+    expect(flagged.get_by_role("button", name="Flagged only")).to_contain_text("40")
+    for i, listed in enumerate(flagged.locator(".sw-row").all()[:3]):
+        expect(listed).to_have_attribute("data-name", f"blocks.{i}.linear:linear#0")
+    flagged.get_by_label("Number format").select_option("float32")
+    expect(flagged).to_contain_text("No tensor is flagged")
+
+
+def test_a_closed_row_shows_one_tensor_and_says_which(flagged):
+    block = row(flagged, "blocks.0")
+    for choice, words, values in [
+        ("output", "output of Block", ["1", "1e-4"]),
+        ("largest", "largest in Block", ["501", "1"]),
+        ("smallest", "smallest in Block", ["1", "1e-4"]),
+    ]:
+        flagged.get_by_label("Closed rows show").select_option(choice)
+        expect(block).to_contain_text(words)
+        expect(block.locator(".sw-row-value")).to_have_text(values)
+    block.locator(".sw-row-plot").hover()
+    expect(flagged.locator(".sw-row-tip")).to_contain_text("largest inside501linear:linear#0")
+    expect(flagged.locator(".sw-grid-numbers")).to_have_text("mean |x|forwardbackward")
+
+
+#: What is cut short, hidden, or over its neighbour, among the rows' names, chips and numbers.
+_SQUEEZED = """root => [...root.querySelectorAll(".sw-row")].flatMap(row => {
+    const parts = [...row.querySelectorAll(".sw-row-label, .sw-chip, .sw-row-value")];
+    const cells = [...row.children].map(cell => cell.getBoundingClientRect());
+    const overlap = cells.some((cell, i) => i && cell.left < cells[i - 1].right - 0.5);
+    const lost = parts.filter(part => {
+        const [box, cell] = [part, part.closest(".sw-row > *")].map(e => e.getBoundingClientRect());
+        const edge = Math.min(cell.right, row.getBoundingClientRect().right);
+        return part.scrollWidth > part.clientWidth || box.right > edge + 0.5 || box.width < 5;
+    });
+    return overlap || lost.length ? [row.dataset.name] : [];
+})"""
+
+
+@pytest.mark.parametrize("sort", ["execution", "fwd largest"])
+def test_names_and_numbers_keep_their_room(samples, show, sort):
+    samples.run(f"""{FLAGGED}
+def name(text):
+    return text.replace(".linear", ".post_attention_layernorm").replace("blocks", "m.layers")
+t = replace(t, nodes=tuple(replace(n, id=name(n.id), module=name(n.module)) for n in t.nodes))""")
+    widget = show("t, selected='m.layers.1.post_attention_layernorm.weight'")
+    widget.get_by_label("Number format", exact=True).select_option("float8_e4m3fn")
+    widget.get_by_label("Sort").select_option(sort)
+    for width in (1220, 830, 540):
+        widget.evaluate(f"root => root.style.width = '{width}px'")
+        samples.page.wait_for_timeout(300)
+        assert widget.evaluate(_SQUEEZED) == []
+        expect(chips(widget.locator(".sw-row")).first).to_be_visible()
+        assert widget.locator(".sw-axis").bounding_box()["width"] >= 110
+
+
+@pytest.mark.parametrize("way", ["search", "sort"])
+def test_a_row_picked_from_a_list_is_revealed_and_escape_keeps_the_place(samples, flagged, way):
+    picked, keyboard = "blocks.31.linear:linear#0", samples.page.keyboard
+    grid = flagged.get_by_role("treegrid")
+    if way == "search":
+        flagged.get_by_label("Search").fill("31 linear")
+        row(flagged, picked).click()
+        keyboard.press("Escape")  # closes the inspector
+        keyboard.press("Escape")  # leaves the search
+    else:
+        flagged.get_by_label("Sort").select_option("fwd largest")
+        row(flagged, "blocks.0.linear:linear#0").click()
+        for _ in range(31):
+            keyboard.press("ArrowDown")
+        flagged.get_by_label("Sort").select_option("execution")
+        expect(row(flagged, picked)).to_have_attribute("aria-selected", "true")
+        grid.press("Escape")
+    expect(row(flagged, "blocks.31.linear")).to_have_attribute("aria-expanded", "true")
+    expect(row(flagged, picked)).to_be_in_viewport()
+    expect(row(flagged, "blocks.30")).to_have_attribute("aria-expanded", "false")
+    samples.wait_for("w.selected", None)
+    top = grid.evaluate("grid => grid.scrollTop")
+    keyboard.press("ArrowDown")
+    samples.wait_for("w.selected", "blocks.31:add#0")
+    assert grid.evaluate("grid => grid.scrollTop") == top > 0
+
+    # A search from which nothing is picked gives the tree back where it was.
+    grid.evaluate("grid => { grid.scrollTop = 100; }")
+    expect(row(flagged, "blocks.3")).to_be_in_viewport()
+    flagged.get_by_label("Search").fill("weight")
+    expect(row(flagged, "blocks.0.linear.weight")).to_be_in_viewport()
+    flagged.get_by_label("Search").press("Escape")
+    expect(row(flagged, "blocks.3")).to_be_in_viewport()
+    assert grid.evaluate("grid => grid.scrollTop") == 100
+
+
+def test_the_number_format_outlives_a_reload_and_a_new_widget(samples, flagged, show):
+    samples.reload()
+    expect(samples.widget().get_by_label("Number format")).to_have_value("float8_e4m3fn")
+    samples.run("w.close()")
+    expect(show("stack_trace()").get_by_label("Number format")).to_have_value("float8_e4m3fn")
+
+
+def test_each_call_of_a_module_has_its_own_output(samples, show):
+    samples.run("""
+names = ["a.act", "", "a.act"]
+nodes = [Node(f"{m}:f#{i}", m, "f", "activation", (1,), "float32") for i, m in enumerate(names)]
+fwd = tuple(stats_of([size]) for size in (3, 4, 5))
+t = Trace(0, tuple(nodes), fwd, (None,) * 3, {"a.act": "Act"}, {"a": 2, "a.act": 2})""")
+    widget = show("t, expanded=['a']")
+    calls, inspector = row(widget, "a.act"), widget.get_by_label("Inspector", exact=True)
+    expect(calls.locator("[data-direction=fwd].sw-row-value")).to_have_text(["3", "5"])
+    calls.first.click()
+    expect(inspector.locator("[data-field=mean_abs] td").first).to_have_text("3")
+    expect(inspector).to_contain_text("the call of the selected row")
+    widget.get_by_role("tab", name="Graph").click()
+    expect(inspector.locator("[data-field=mean_abs] td").first).to_have_text("5")
+    expect(inspector).to_contain_text("The output is the last call's")
+
+
+@pytest.mark.parametrize("view", ["scales", "graph"])
+def test_how_to_read_this_has_a_note_for_each_mark_in_its_example(show, view):
+    widget = show(f"stack_trace(), view={view!r}")
+    widget.get_by_role("button", name="How to read this").click()
+    page = widget.get_by_role("dialog")
+    expect(page).to_contain_text(f"How to read the {view.title()} view")
+    expect(
+        page.locator(".sw-guide-figure").locator(".sw-bar, .sw-graph-card").first
+    ).to_be_visible()
+    notes = page.locator(".sw-guide-notes > li").count()
+    expect(page.locator(".sw-callout")).to_have_text([str(n + 1) for n in range(notes)])
+    for heading in ("What healthy looks like", "What to try first"):
+        expect(page.get_by_role("heading", name=heading)).to_be_attached()
