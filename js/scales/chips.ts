@@ -61,17 +61,19 @@ export function chipsWidth(chips: readonly Chip[], measure: Measure): number {
   return chips.reduce((sum, chip) => sum + measure(wordsOf(chip), "chip") + AROUND, 0);
 }
 
-/** As many of the worst as fit in `width`, and `+2` for the rest. The last resort drops the count. */
+/** The worst that fit in `width`, with "over" for "overflow" if need be, and `+2` for the rest. */
 export function fitChips(chips: readonly Chip[], width: number, measure: Measure): Chip[] {
-  const keeping = (count: number): Chip[] => {
-    const [next, left] = [chips[count], chips.slice(count)];
+  const brief = chips.map((chip) => ({ ...chip, text: chip.text.replace(/flow$/, "") }));
+  let tried: Chip[] = [];
+  for (let kept = chips.length; kept > 0; kept--) {
+    const left = chips.slice(kept);
+    const words = { run: "", lead: "", count: "", text: `+${left.length}` };
     const title = left.map(wordsOf).join(", ");
-    const more = { run: "", lead: "", count: "", text: `+${left.length}`, title };
-    return [...chips.slice(0, count), ...(next ? [{ ...next, ...more }] : [])];
-  };
-  for (let count = chips.length; count > 0; count--) {
-    if (chipsWidth(keeping(count), measure) <= width) return keeping(count);
+    const more = left.slice(0, 1).map((worst) => ({ ...worst, ...words, title }));
+    for (const form of [chips, brief]) {
+      tried = [...form.slice(0, kept), ...more];
+      if (chipsWidth(tried, measure) <= width) return tried;
+    }
   }
-  const bare = keeping(1).map((chip) => ({ ...chip, count: "" }));
-  return chipsWidth(bare, measure) <= width ? bare : bare.slice(0, 1);
+  return tried;
 }

@@ -39,6 +39,8 @@ class Net(nn.Module):
 
 torch.manual_seed(0)
 model, ids = Net(), torch.randint(20, (4, 6))
+for parameter in model.parameters():
+    parameter.data += torch.randn_like(parameter) / 10
 w = ScaleWidget(model, every=1000)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.002)
 
