@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from .capture import distributed
 from .capture.tree import matches
+from .data.records import MAX_GIVEN_STEP
 from .data.trace import LOSS_MODULE
 from .data.words import suggestion
 from .storage import folder
@@ -37,6 +38,7 @@ class Keywords(TypedDict, total=False):
     include: str | Iterable[str] | None
     exclude: str | Iterable[str] | None
     log_dir: str | os.PathLike[str] | None
+    start_step: int | None
 
 
 @dataclass
@@ -55,6 +57,7 @@ class Options:
     include: Any = None
     exclude: Any = None
     log_dir: Any = None
+    start_step: int | None = None
 
 
 def lists_keywords(init: _Init) -> _Init:
@@ -83,6 +86,8 @@ def checked(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Options:
         options.log_dir = _log_dir(options.log_dir)
     if options.every is not None:
         options.every = whole_number("every", options.every, least=1)
+    if options.start_step is not None:
+        options.start_step = step_number("start_step", options.start_step)
     if options.scaler is not None and not callable(getattr(options.scaler, "get_scale", None)):
         raise TypeError(
             f"scaler must be a GradScaler, or have get_scale(); got {_kind(options.scaler)}."
@@ -99,6 +104,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
     return int(value)
+
+
+def step_number(name: str, value: Any) -> int:
+    if (step := whole_number(name, value, least=0)) > MAX_GIVEN_STEP:
+        raise ValueError(f"{name} counts optimizer updates, and must be at most 10**15.")
+    return step
 
 
 def _kind(value: object) -> str:

@@ -157,7 +157,7 @@ class Run:
         data = self._data
         first, last = data.first_step, data.last_step
         steps = f"steps {first}–{last}" if first != last else f"step {last}"
-        steps = "no steps" if last is None else steps
+        steps = "no steps" if first is None else steps
         captured = len(data.traces if self._stored is None else self._stored.captured_steps)
         return f"<Run of {data.info.name}: {steps}, {captured} captured>"
 

@@ -18,9 +18,9 @@ from .capture import distributed, intercept
 from .capture.probe import probe, warm_up
 from .capture.session import Session
 from .capture.tree import ModelTree, PathFilter
-from .data.records import LOCAL, Placement
-from .data.run_data import Record, RunData
-from .options import Keywords, Options, checked, lists_keywords, whole_number
+from .data.records import LOCAL, START_OVER, Placement, Restart
+from .data.run_data import RunData
+from .options import Keywords, Options, checked, lists_keywords, step_number
 from .run import Run
 from .sinks.first_error import FirstError
 
@@ -50,6 +50,7 @@ class Tracker:
             step time allows, or every 100 steps in distributed training.
         include, exclude: Glob patterns on module paths.
         log_dir: Also append the run to this folder as it goes. A run already there is continued.
+        start_step: The number of updates already made, so that the next is `start_step + 1`.
     """
 
     @lists_keywords
@@ -66,11 +67,13 @@ class Tracker:
             earlier._stop("replaced")
         self._data = RunData()
         place = distributed.placement(self._tree)
-        if options.log_dir is None:
-            self._data.add(*probed)
-        else:
-            self._start_log(options.log_dir, place, probed)
-        self._data.add(place, *distributed.notices(model, place))
+        if options.log_dir is not None:
+            self._start_log(options.log_dir, place, starts_over=options.start_step == 0)
+        if self._data.last_step:  # a folder is being continued, and its step 0 stays as it is
+            probed = []
+        if start := options.start_step or self._data.last_step:
+            self._data.add(Restart(start))
+        self._data.add(*probed, place, *distributed.notices(model, place))
         self._run = Run._of(self._data, self._settle, log_dir=options.log_dir)
         every = options.every or (distributed.EVERY if place.ranks > 1 else None)
         self._session = Session(
@@ -84,7 +87,8 @@ class Tracker:
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
         if not hasattr(self._shell, "kernel"):
-            self._data.sinks.append(FirstError(self._data, self._run._diagnosis.findings))
+            self._data.sinks.append(errors := FirstError(self._data, self._run._diagnosis.findings))
+            errors.add(tuple(probed))
 
     @property
     def run(self) -> Run:
@@ -108,7 +112,7 @@ class Tracker:
                 "record(accuracy=x) or record({'val/loss': x})."
             )
         if step is not None:
-            step = whole_number("step", step, least=0)
+            step = step_number("step", step)
         if self._session is not None:
             self._session.record({**(values or {}), **scalars}, step)
 
@@ -135,22 +139,21 @@ class Tracker:
     def __repr__(self) -> str:
         return f"<Tracker of {self._data.info.name}: {self._data.status.state}>"
 
-    def _start_log(self, path: Path, place: Placement, probed: list[Record]) -> None:
+    def _start_log(self, path: Path, place: Placement, starts_over: bool) -> None:
         from .storage.log import Log
-        from .storage.resume import earlier_data
+        from .storage.resume import earlier
 
         log = Log(path, place, lambda text: self._data.warn(f"{LOCAL}log", text))
         try:
-            earlier = earlier_data(path, place.ranks)
+            self._data, job = earlier(path, place.ranks, starts_over)
         except BaseException:
             log.close()
             raise
         self._log = log
-        if earlier is not None:  # its step 0 stays as it is
-            self._data, probed = earlier, []
-        log.start()
+        if starts_over:
+            log.add((START_OVER,))
+        log.start(job)
         self._data.sinks.append(log)
-        self._data.add(*probed)
         # Unlike `atexit`, this also runs in a worker of `multiprocessing`, and not in its forks.
         self._at_exit = multiprocessing.util.Finalize(None, self.detach, exitpriority=0)
 

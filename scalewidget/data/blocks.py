@@ -42,6 +42,21 @@ class Block(NamedTuple):
         marks = None if self.marks is None else self.marks[rows]
         return self._replace(steps=self.steps[rows], values=self.values[rows], marks=marks)
 
+    def until(self, step: int) -> Block:
+        """Without the points after this step."""
+        if self.last_steps.max() <= step:
+            return self
+        if self.kind != "bucket":
+            return self.take(self.steps <= step)
+        first, last, steps, values = self.buckets.until(step)
+        return self._replace(steps=first, values=np.column_stack([last, steps, values]))
+
+    @property
+    def buckets(self) -> Points:
+        """The rows of a block of the kind "bucket"."""
+        steps, values = np.hsplit(self.values[:, 1:], 2)
+        return Points(self.steps, self.last_steps, steps.astype(np.int64), values)
+
     @property
     def all_marks(self) -> NDArray[np.uint8]:
         shape = len(self.steps), len(self.columns.layout.names)
@@ -83,10 +98,8 @@ def put(history: History, block: Block, only: Collection[str] | None = None) -> 
     names, width = columns.layout.names, len(columns.layout.names)
     if kind == "bucket":
         at = [i for i, name in enumerate(names) if only is None or name in only]
-        cells = values[:, 1:-width].astype(np.int64), values[:, -width:]
         if at:
-            rows = Points(steps, block.last_steps, *cells).columns(at)
-            history.put_thinned(metric, [names[i] for i in at], rows)
+            history.put_thinned(metric, [names[i] for i in at], block.buckets.columns(at))
         return
     if kind in ("scalar", "row"):
         held = block.all_marks == Mark.HELD

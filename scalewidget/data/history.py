@@ -63,6 +63,10 @@ class History:
         """Restores rows that one table had thinned."""
         self._table(metric, "layers" if any(names) else "model").put_thinned(names, rows)
 
+    def drop_after(self, step: int) -> None:
+        tables = {key: table.until(step) for key, table in self.tables.items()}
+        self._tables = {key: table for key, table in tables.items() if table is not None}
+
     @property
     def tables(self) -> dict[tuple[str, Scope], Table]:
         for metric in list(self._scalars):

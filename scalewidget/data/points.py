@@ -36,6 +36,11 @@ class Points(NamedTuple):
     def columns(self, columns: slice | Sequence[int]) -> Points:
         return self._replace(steps=self.steps[:, columns], values=self.values[:, columns])
 
+    def until(self, step: int) -> Points:
+        """Without the points after this step."""
+        first, last, steps, values = self.take(self.first <= step)
+        return Points(first, np.minimum(last, step), np.where(steps > step, NO_STEP, steps), values)
+
     def widened(self, width: int) -> Points:
         extra = ((0, 0), (0, width - self.steps.shape[1]))
         if not extra[1][1]:

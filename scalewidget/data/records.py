@@ -106,6 +106,19 @@ class OptimizerInfo(NamedTuple):
     unheld: tuple[str, ...]
 
 
+class Restart(NamedTuple):
+    """Training goes on from a checkpoint, or in a new job. All records after `step` give way."""
+
+    #: The number of updates already made, so that the next is `step + 1`.
+    step: int
+
+
+#: Makes all that came before give way, the probe at step 0 and the notices too.
+START_OVER = Restart(-1)
+#: The highest step that a user may name. The browser counts exactly up to about nine times this.
+MAX_GIVEN_STEP = 10**15
+
+
 class Shard(NamedTuple):
     """Which of a parameter's pieces a rank holds. Ranks with the same piece are replicas."""
 
@@ -134,8 +147,14 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True)
 class Status:
-    state: Literal["tracking", "detached", "replaced", "failed", "stored", "following"] = "tracking"
+    #: The first four are a tracker's. A folder that was opened is "stored". One that is followed
+    #: is "following", or "finished" while all the writers of its latest job have closed.
+    state: Literal[
+        "tracking", "detached", "replaced", "failed", "stored", "following", "finished"
+    ] = "tracking"
     #: The tracker's own time as a share of the rest of the step time.
     overhead: float | None = None
     #: Steps between full captures.
     interval: int | None = None
+    #: For a folder, when it last grew, in seconds since 1970.
+    updated: float | None = None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from itertools import pairwise
+from typing import TypeVar
 
 from . import sink
 from .history import History
@@ -15,6 +17,7 @@ from .records import (
     Notice,
     OptimizerInfo,
     Placement,
+    Restart,
     Scalar,
     Status,
     Vector,
@@ -32,7 +35,10 @@ Record = (
     | ModelInfo
     | Status
     | Placement
+    | Restart
 )
+
+_T = TypeVar("_T")
 
 MAX_TRACES = 64
 MAX_TRACE_ROWS = 60_000
@@ -56,9 +62,16 @@ class RunData:
         self.notices: dict[str, str] = {}
         self.incidents: dict[int, Incident] = {}
         self.optimizers: OptimizerInfo | None = None
-        #: The range of steps that have any record; both None until there is one.
+        #: In order, the step of each `Restart` that has earlier training before it. So a step
+        #: listed here is an earlier job's last, and the next is a later job's first.
+        self.restarts: list[int] = []
+        #: How many times records have given way. What was worked out before a change is stale.
+        self.cuts = 0
+        #: The first step with any record, and the last with a record or a `Restart`.
         self.first_step: int | None = None
         self.last_step: int | None = None
+        #: The first step with any record, the probe aside.
+        self._first_trained = math.inf
         #: Each is given the records of every `add`, until it fails.
         self.sinks: list[sink.Sink] = []
 
@@ -114,6 +127,9 @@ class RunData:
                 self.incidents[record.step] = record
             case OptimizerInfo():
                 self.optimizers = record
+            case Restart():
+                self._restart(record.step)
+                return
             case Notice():
                 self.notices[record.key] = record.text
                 if not record.text:
@@ -128,14 +144,46 @@ class RunData:
             case Status():
                 self.status = record
                 return
-        self.reach(record.step)
+        self.reach(record.step, record.step)
 
-    def reach(self, step: int) -> None:
-        """Widens the range of steps to include this one."""
-        if self.first_step is None or step < self.first_step:
-            self.first_step = step
-        if self.last_step is None or step > self.last_step:
-            self.last_step = step
+    def reach(self, first: int, last: int) -> None:
+        """Widens the range of steps to include these."""
+        if self.first_step is None or first < self.first_step:
+            self.first_step = first
+        if self.last_step is None or last > self.last_step:
+            self.last_step = last
+        if last and first < self._first_trained:
+            self._first_trained = max(first, 1)
+
+    def mark_restarts(self, steps: list[int]) -> None:
+        """Sets `restarts`, and the notice that tells of them."""
+        self.restarts = steps
+        firsts = "…, " * (len(steps) > 5) + ", ".join(str(step + 1) for step in steps[-5:])
+        text = (
+            f"This run was continued from step{'s' * (len(steps) > 1)} {firsts}: a job used its "
+            "folder again, or resumed from a checkpoint. For a separate run, name a new log_dir."
+        )
+        self._apply(Notice("continued", text if steps else ""))
+
+    def _restart(self, step: int) -> None:
+        # An earlier restart leaves no mark if no step was taken after it.
+        kept = [earlier for earlier in self.restarts if earlier < min(step, self.last_step or 0)]
+        self.mark_restarts([*kept, step] if self._first_trained <= step else [])
+        if self.last_step is not None and self.last_step > step:
+            self.cuts += 1
+            self.history.drop_after(step)
+            self.traces, self.incidents = _until(self.traces, step), _until(self.incidents, step)
+            histograms = {name: _until(held, step) for name, held in self.histograms.items()}
+            self.histograms = {name: held for name, held in histograms.items() if held}
+            if self.optimizers and self.optimizers.step > step:
+                self.optimizers = None
+            if self._first_trained > step:
+                self._first_trained = math.inf
+            if (self.first_step or 0) > step:
+                self.first_step = None
+        if step < 0:
+            self.notices = {}
+        self.last_step = None if step < 0 else step
 
     def _add_trace(self, trace: Trace) -> None:
         traces = dict(sorted({**self.traces, trace.step: trace}.items()))
@@ -147,6 +195,10 @@ class RunData:
                 break
             del traces[most_crowded(spare)]
         self.traces = traces
+
+
+def _until(by_step: dict[int, _T], last: int) -> dict[int, _T]:
+    return {step: record for step, record in by_step.items() if step <= last}
 
 
 def most_crowded(steps: list[int]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import sys
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
@@ -17,6 +18,8 @@ from .points import NO_STEP, Points
 RECENT_CELLS = 250_000
 RECENT_ROWS = (256, 16_384)
 
+_versions = itertools.count(1)
+
 
 class Table:
     """Columns are only ever added, so a column's index is stable."""
@@ -29,7 +32,7 @@ class Table:
         self._recent: list[Points] = []
         self._recent_rows = 0
         self.last_step = NO_STEP
-        #: The number of writes so far.
+        #: Grows with each write. No two tables share one, since a restart replaces a table.
         self.version = 0
         #: The version of the latest write that went below the newest step.
         self.rewritten = 0
@@ -65,7 +68,7 @@ class Table:
 
     def _put(self, names: Sequence[str], rows: Points) -> None:
         block, steps = self._placed(names, rows), rows.first
-        self.version += 1
+        self.version = next(_versions)
         if steps.min() < self.last_step:
             self.rewritten = self.version
         in_order = steps[0] > self.last_step and (np.diff(steps) > 0).all()
@@ -80,7 +83,7 @@ class Table:
     def put_thinned(self, names: Sequence[str], rows: Points) -> None:
         """Adds rows that were thinned before they were stored, ahead of any others."""
         self._add_old(self._placed(names, rows))
-        self.version = self.rewritten = self.version + 1
+        self.version = self.rewritten = next(_versions)
         self.last_step = max(self.last_step, int(rows.last.max()))
 
     def read(self, since: int = 0, until: float = np.inf) -> Points:
@@ -92,6 +95,21 @@ class Table:
             for block in (self._old, *self._recent[start:end])
         ]
         return points.join([points.empty(len(self.columns)), *(p for p in parts if p.rows)])
+
+    def until(self, step: int) -> Table | None:
+        """The table without the steps after this one, or None if no value is left."""
+        if self.last_step <= step:
+            return self
+        rows = self.read(until=step).until(step)
+        used = np.flatnonzero((rows.steps != NO_STEP).any(0)).tolist()
+        names, rows = list(self.columns), rows.columns(used)
+        names, thinned = [names[i] for i in used], bisect_right(self._old.first, step)
+        table = Table(self._bounded)
+        if used and thinned:
+            table.put_thinned(names, rows.take(slice(thinned)))
+        if used and thinned < rows.rows:
+            table._put(names, rows.take(slice(thinned, None)))
+        return table if used else None
 
     def _placed(self, names: Sequence[str], rows: Points) -> Points:
         """The rows with each name in its column."""

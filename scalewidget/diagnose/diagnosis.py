@@ -25,6 +25,11 @@ class Diagnosis:
     def __init__(self, data: RunData) -> None:
         self._data = data
         self._lock = threading.RLock()
+        self._forget()
+
+    def _forget(self) -> None:
+        """Steps that give way to a restart take their findings with them."""
+        data = self._data
         self._history = Reader(data)
         self._reviews = Reviews()
         #: By rule, since each has its own place in the history.
@@ -34,11 +39,14 @@ class Diagnosis:
         self._found: dict[str, list[Finding]] = {}
         self._seen: object = None
         self._findings: list[Finding] = []
+        self._cuts = data.cuts
 
     def findings(self) -> list[Finding]:
         data = self._data
         with self._lock:
             with data.lock:
+                if data.cuts != self._cuts:
+                    self._forget()
                 versions = {key: table.version for key, table in data.history.tables.items()}
                 traces, incidents = dict(data.traces), dict(data.incidents)
                 optimizers, last_step = data.optimizers, data.last_step or 0

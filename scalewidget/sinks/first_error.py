@@ -17,16 +17,13 @@ class FirstError:
     def __init__(self, data: RunData, findings: Callable[[], Iterable[Finding]]) -> None:
         self._data, self._findings = data, findings
         self._logged = False
-        #: The steps before it are an earlier job's, in a folder that this one continues.
-        self._first_step = data.last_step + 1 if data.last_step else 0
-        if not self._first_step:
-            self.add(tuple(data.traces.values()))
 
     def add(self, records: tuple[Record, ...]) -> None:
         if self._logged or not any(map(_may_show_an_error, records)):
             return
+        first_step = max(self._data.restarts, default=-1) + 1  # the others are an earlier job's
         for finding in self._findings():
-            if finding.severity == "error" and (finding.step or 0) >= self._first_step:
+            if finding.severity == "error" and (finding.step or 0) >= first_step:
                 rank, ranks, _ = self._data.placement
                 where = f"Step {finding.step}" + f", as rank {rank} saw it" * (ranks > 1)
                 _logger.error("%s: %s", where, finding.message)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..data.blocks import Block, Columns
-from ..data.records import Shard
+from ..data.records import Shard, Status
 from ..data.run_data import Record
 from ..data.trace import Trace
 from . import rows, stream
 from .folder import StreamName, member
+from .restarts import NO_LIMIT, Stretch
 from .stream import Damaged, Span, Window
 
 _MALFORMED = (
@@ -33,6 +35,8 @@ Extents = Mapping[str, tuple[int, int]]
 class Chunk(NamedTuple):
     span: Span
     extents: Extents
+    #: Its steps after this one have given way to a restart.
+    limit: int
 
 
 class News(NamedTuple):
@@ -51,10 +55,15 @@ class StreamIndex:
         self.name, self.path = name, member(folder, str(name))
         #: The size of the job that wrote it; 0 until its first batch has been read.
         self.ranks = 0
+        self.job: int | None = None
+        #: Whether its writer has said that no more will come.
+        self.closed = False
+        self.stretches: list[Stretch] = []
         self.chunks: list[Chunk] = []
         #: By step: where its latest trace is, and whether that is kept for good.
         self.traces: dict[int, tuple[Span, bool]] = {}
-        #: The last step that ended in it.
+        #: The first and the last step that ended in it.
+        self.first_step: int | None = None
         self.last_step: int | None = None
         #: The bytes read, and the file's size at the time.
         self.offset = self.size = 0
@@ -64,26 +73,29 @@ class StreamIndex:
     def torn(self) -> bool:
         return self.size > self.offset
 
-    def advance(self) -> Iterator[News]:
-        """Reads what has been appended since the last call."""
+    def advance(self, limits: Sequence[int] = ()) -> Iterator[News]:
+        """Reads what has been appended. `limits` has the last step that counts in each stretch."""
         with self.path.open("rb") as file:  # opening makes a network file system look again
             self.size = file.seek(0, 2)
         if self.size < self.offset:
             raise ValueError(f"{self.path} has been replaced since it was read. Load it again.")
         if not self.torn:
             return
-        for window in stream.windows(self.path, self.offset, self.size):
-            with self._reading():
-                news = self._take_in(window)
-            self.offset = window.span.end
-            yield news
+        for whole in stream.windows(self.path, self.offset, self.size):
+            for window in self._cut_at_restarts(whole):
+                with reading(self.path):
+                    self._begin_stretches(window)
+                    at = len(self.stretches) - 1
+                    news = self._take_in(window, limits[at] if at < len(limits) else NO_LIMIT)
+                self.offset = window.span.end
+                yield news
 
     def blocks(self, wanted: Extents) -> Iterator[Block]:
         """In the order written, the rows of each wanted metric that lie in its range of steps."""
-        for span, extents in self.chunks:
+        for span, extents, limit in self.chunks:
             if not any(_overlap(extents[m], wanted[m]) for m in extents.keys() & wanted.keys()):
                 continue
-            for block in rows.read_blocks(stream.window_at(self.path, span), self._layouts):
+            for block in self._blocks_in(stream.window_at(self.path, span), limit):
                 low, high = wanted.get(block.metric, (0, -1))
                 inside = (block.last_steps >= low) & (block.steps <= high)
                 if inside.any():
@@ -91,55 +103,90 @@ class StreamIndex:
 
     def trace(self, step: int) -> tuple[Trace, dict[str, Shard]]:
         window = stream.window_at(self.path, self.traces[step][0])
-        with self._reading():
+        with reading(self.path):
             found = window.rows_of("trace")
             return rows.read_trace(window, found[window.steps[found] == step][-1])
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except _MALFORMED as error:
-            why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-            raise Damaged(self.path, f"a record makes no sense ({why[:120]})") from error
+    def _cut_at_restarts(self, window: Window) -> Iterable[Window]:
+        if "restart" not in window.kinds:
+            return [window]
+        starts = (span.start for span in window.spans_of(window.rows_of("restart")))
+        edges = sorted({*window.span, *starts})
+        return (stream.window_at(self.path, Span(*span)) for span in pairwise(edges))
 
-    def _take_in(self, window: Window) -> News:
+    def _begin_stretches(self, window: Window) -> None:
         if not self.ranks:
-            rank, self.ranks, _ = rows.read_start(window.row(0))
+            (rank, ranks, _), self.job = rows.read_start(window.row(0))
             if rank != self.name.rank:
                 raise ValueError(f"it was written by rank {rank}")
+            self.ranks, self.stretches = ranks, [Stretch(None, (self.job or 0, 0))]
+        for step in window.steps[window.rows_of("restart")].tolist():
+            if not -1 <= step < rows.MAX_STEP:
+                raise ValueError("a step is out of range")
+            (job, count), has_ended = self.stretches[-1].turn, self.stretches[-1].has_ended
+            self.stretches.append(Stretch(step, (job, count + has_ended)))
+
+    def _take_in(self, window: Window, limit: int) -> News:
         steps = window.steps[window.rows_of(*_STEPPED)]
         if ((steps < 0) | (steps >= rows.MAX_STEP)).any():
             raise ValueError("a step is out of range")
+        stretch, ended = self.stretches[-1], window.steps[rows.ended(window)]
+        if window.kinds != ["start"]:
+            stretch.highest = min(max(stretch.highest, int(window.steps.max()), 0), limit)
+        stretch.has_ended |= bool(len(ended))
+        if len(ended := ended[ended <= limit]):
+            self.first_step = self.first_step or int(ended.min())
+            self.last_step = max(self.last_step or 0, int(ended.max()))
         for row in map(window.row, window.rows_of("layout")):
             self._layouts[row.layout] = rows.read_layout(row.detail)
-        latest = [at for kind in rows.LATEST for at in window.rows_of(kind)[-1:]]
-        events = [
-            rows.read_event(window.row(at)) for at in (*latest, *window.rows_of(*rows.EVENTS))
-        ]
-        found = window.rows_of("trace")
+
+        def counting(*kinds: str) -> NDArray[np.intp]:
+            found = window.rows_of(*kinds)
+            return found[np.maximum(window.steps[found], 0) <= limit]
+
+        latest = [at for kind in rows.LATEST for at in counting(kind)[-1:]]
+        events = [rows.read_event(window.row(at)) for at in (*latest, *counting(*rows.EVENTS))]
+        self.closed |= any(isinstance(e, Status) and e.state == "finished" for e in events)
+        found = counting("trace")
         for row, span in zip(map(window.row, found), window.spans_of(found), strict=True):
             self.traces[row.step] = span, rows.is_kept(row)
-        blocks = list(rows.read_blocks(window, self._layouts))
+        blocks = list(self._blocks_in(window, limit))
         if self.ranks > 1 and any(block.kind in ("row", "bucket") for block in blocks):
             raise ValueError("one rank of several holds merged history")
         extents = spanning(
             {b.metric: (int(b.steps.min()), int(b.last_steps.max()))} for b in blocks
         )
-        if "weight_norm" in extents:
-            self.last_step = max(self.last_step or 0, extents["weight_norm"][1])
-        self._add_chunk(Chunk(window.span, extents))
+        stretch.highest = max([stretch.highest, *(high for _, high in extents.values())])
+        self._add_chunk(Chunk(window.span, extents, limit))
         captured = window.steps[found]
         steps = np.unique(np.concatenate([captured, *map(_steps_held, blocks)]))
         return News(blocks, extents, events, captured.tolist(), steps[steps >= 0])
 
+    def _blocks_in(self, window: Window, limit: int) -> Iterator[Block]:
+        found = rows.read_blocks(window, self._layouts)
+        if limit == NO_LIMIT:
+            return found
+        return (kept for block in found if len((kept := block.until(limit)).steps))
+
     def _add_chunk(self, chunk: Chunk) -> None:
         """A followed stream arrives in many small windows, which are indexed as fewer."""
-        if self.chunks and chunk.span.end - self.chunks[-1].span.start <= stream.WINDOW // 8:
-            before = self.chunks.pop()
+        for before in self.chunks[-1:]:
             span = Span(before.span.start, chunk.span.end)
-            chunk = Chunk(span, spanning([before.extents, chunk.extents]))
+            if before.limit == chunk.limit and span.end - span.start <= stream.WINDOW // 8:
+                chunk = Chunk(
+                    span, spanning([self.chunks.pop().extents, chunk.extents]), chunk.limit
+                )
         self.chunks.append(chunk)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Reports a row that has a good checksum, and still can't be understood, as damage."""
+    try:
+        yield
+    except _MALFORMED as error:
+        why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise Damaged(path, f"a record makes no sense ({why[:120]})") from error
 
 
 def spanning(many: Iterable[Extents]) -> dict[str, tuple[int, int]]:
@@ -161,17 +208,3 @@ def _steps_held(block: Block) -> NDArray[np.int64]:
         return block.steps
     whole = block.columns.layout.names == ("",)
     return block.values[:, 1].astype(np.int64) if whole else block.steps[:0]
-
-
-def last_step_of(path: Path) -> int | None:
-    """The last step that ended in a stream, from as little of its end as will tell."""
-    count = stream.WINDOW
-    while True:
-        steps = [
-            int(window.steps[window.name_codes == window.names.index("weight_norm")].max())
-            for window in stream.last_windows(path, count)
-            if "weight_norm" in window.names
-        ]
-        if steps or count >= path.stat().st_size:
-            return max(steps, default=None)
-        count *= 4

@@ -34,7 +34,7 @@ class Log:
         self._on_trouble: Callable[[str], None] | None = on_trouble
         self._encoder = Encoder(placement)
         self._queue: deque[tuple[Record, ...]] = deque()
-        self._unwritten = bytearray(HEADER + b"".join(batches([self._encoder.start()])))
+        self._unwritten = bytearray(HEADER)
         self._written = 0
         self._claim: folder.Claim | None = None
         self._file: BinaryIO | None = None
@@ -47,8 +47,9 @@ class Log:
         except OSError as error:
             self._refused = error
 
-    def start(self) -> None:
+    def start(self, job: int = 0) -> None:
         """Until now the folder was only claimed, so that what it holds could be read."""
+        self._unwritten += b"".join(batches([self._encoder.start(job)]))
         try:
             if self._refused:
                 raise self._refused

@@ -21,6 +21,7 @@ from ..data.records import (
     Notice,
     OptimizerInfo,
     Placement,
+    Restart,
     Scalar,
     Shard,
     Status,
@@ -61,9 +62,9 @@ class Encoder:
         self._layouts: dict[Layout, int] = {}
         self._declared = 0
 
-    def start(self) -> Row:
+    def start(self, job: int = 0) -> Row:
         rank, ranks, _ = self._placement
-        return Row("start", detail=to_json({"rank": rank, "ranks": ranks}))
+        return Row("start", detail=to_json({"rank": rank, "ranks": ranks, "job": job}))
 
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
         for record in records:
@@ -117,7 +118,7 @@ class Encoder:
         yield Row(kind, vector.step, vector.metric, number, values, detail)
 
     def _trace_rows(self, trace: Trace) -> Iterator[Row]:
-        detail = {
+        detail: dict[str, object] = {
             "origin": trace.origin,
             "keep": trace.keep,
             "notices": trace.notices,
@@ -158,18 +159,22 @@ def _event_row(record: Record) -> Row:
             detail = {"name": record.name, "dtypes": record.dtypes, "devices": record.devices}
             detail |= {"parameters": record.parameters, "trainable": record.trainable}
             return Row("model", detail=to_json(detail))
+        case Restart(step):
+            return Row("restart", step)
         case Status():
             detail = {"overhead": record.overhead, "interval": record.interval}
+            detail["closed"] = record.state != "tracking"
             return Row("status", detail=to_json(detail))
     raise TypeError(f"a {type(record).__name__} has no stored form")
 
 
 def batches(rows: Iterable[Row]) -> Iterator[bytes]:
-    """Batches of about a window each. A trace has its own, so that it can be read alone."""
+    """Batches of about a window each. A trace has its own, and a restart begins one."""
     held: list[Row] = []
     size = 0
     for row in rows:
-        if held and (row.kind == "structure" or (size > WINDOW and held[0].kind != "structure")):
+        begins = row.kind in ("structure", "restart")
+        if held and (begins or (size > WINDOW and held[0].kind != "structure")):
             yield batch_bytes(held)
             held, size = [], 0
         held.append(row)
@@ -181,10 +186,19 @@ def batches(rows: Iterable[Row]) -> Iterator[bytes]:
         yield batch_bytes(held)
 
 
-def read_start(row: Row) -> Placement:
+def read_start(row: Row) -> tuple[Placement, int | None]:
+    """The writer's place, and its job's number, which the first release did not store."""
     detail = json.loads(row.detail)
     ranks = index(detail["ranks"], MAX_RANKS + 1)
-    return Placement(index(detail["rank"], ranks), ranks)
+    job = index(detail["job"], 2**62) if "job" in detail else None
+    return Placement(index(detail["rank"], ranks), ranks), job
+
+
+def ended(window: Window) -> NDArray[np.intp]:
+    """The rows that show that a step ended: the weights are measured last, at every step."""
+    code = window.names.index("weight_norm") if "weight_norm" in window.names else -1
+    found = window.rows_of(*SERIES)
+    return found[(window.name_codes[found] == code) & (window.steps[found] > 0)]
 
 
 @functools.lru_cache(maxsize=256)
@@ -296,7 +310,9 @@ def read_event(row: Row) -> Record:
                 devices=all_typed(detail["devices"], str),
             )
     interval = None if detail["interval"] is None else typed(detail["interval"], int)
-    return Status("stored", _number(detail["overhead"]), interval)
+    return Status(
+        "finished" if detail.get("closed") else "stored", _number(detail["overhead"]), interval
+    )
 
 
 def _number(value: Any) -> float | None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from ..data.records import Notice, Placement
+from ..data.records import Notice, Placement, Restart
 from ..data.run_data import Record, RunData
 from . import folder, stream
 from .folder import StreamName
@@ -19,7 +20,7 @@ def facts_of(data: RunData) -> list[Record]:
     """All that the data holds but its history."""
     return [
         data.info,
-        data.status,
+        replace(data.status, state="stored"),
         *(Notice(key, text) for key, text in data.notices.items()),
         *data.incidents.values(),
         *([data.optimizers] if data.optimizers else []),
@@ -34,7 +35,8 @@ def save_data(data: RunData, path: Path) -> None:
     with data.lock:
         facts, tables = facts_of(data), data.history.tables.items()
         history = [row for (name, _), table in tables for row in encoder.table_rows(name, table)]
-    rows = [encoder.start(), *history, *encoder.rows(facts)]
+        restarts = list(encoder.rows(map(Restart, data.restarts)))  # first, to cut nothing
+    rows = [encoder.start(), *restarts, *history, *encoder.rows(facts)]
     _write(path, {StreamName(0, 0): [stream.HEADER, *batches(rows)]})
 
 

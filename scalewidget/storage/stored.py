@@ -3,7 +3,8 @@
 Opening reads each stream once, a window at a time, into the same thinned history that a tracker
 keeps, and decodes a spread of the traces. `refresh` does the same for what has been appended
 since. Ranks write at their own pace, so their steps are merged from the index: when one rank adds
-to a step, that step is merged again.
+to a step, that step is merged again. When a restart makes steps give way that were already taken
+in, all is read once more without them.
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +24,10 @@ from numpy.typing import NDArray
 from ..data import blocks, ranks
 from ..data.blocks import Block
 from ..data.history import History
-from ..data.records import Histogram, Incident, Notice, Status
+from ..data.records import START_OVER, Histogram, Incident, Notice, Status
 from ..data.run_data import MAX_TRACES, Record, RunData
 from ..data.trace import Trace
-from . import folder
+from . import folder, restarts
 from .index import Extents, StreamIndex, spanning
 
 #: Tensors, summed over the ranks, past which no more traces are decoded in one refresh.
@@ -41,18 +44,28 @@ class StoredRun:
         self.path, self._following = path, following
         self.data = RunData()
         self._lock = threading.RLock()
-        self._streams: dict[folder.StreamName, StreamIndex] = {}
+        self._limits: dict[folder.StreamName, list[int]] = {}
+        self._sizes: dict[folder.StreamName, int] = {}
         self._grew_at: dict[folder.StreamName, float] = {}
+        self._updated: float | None = None
+        self._opened = False
+        self._forget()
+        self.refresh()
+        self._opened = True
+
+    def _forget(self) -> None:
+        self._streams: dict[folder.StreamName, StreamIndex] = {}
         self._steps: Steps = np.zeros(0, np.int64)
         self._captured: set[int] = set()
         #: The rank that speaks for each thing of which a run holds only one: the lowest.
         self._speakers: dict[object, int] = {}
-        self.data.add(self._status(Status()))
-        self.refresh()
+        self._status = Status()
+        self.data.add(START_OVER)
 
     @property
     def steps(self) -> list[int]:
-        return self._steps.tolist()
+        with self._lock:
+            return self._steps.tolist()
 
     @property
     def captured_steps(self) -> list[int]:
@@ -67,14 +80,12 @@ class StoredRun:
 
     def refresh(self) -> None:
         """Takes in what has been written since the last call."""
-        with self._lock:
-            names = folder.streams(self.path)
-            if self._streams.keys() - names:
-                raise ValueError(f"{self.path} has been replaced since it was read. Load it again.")
-            for name in set(names) - self._streams.keys():
-                self._streams[name] = StreamIndex(self.path, name)
-            changes = _Changes()
-            self._put(self._read(changes))
+        with self._lock, ExitStack() as rereading:
+            changes = self._read_streams()
+            while self._has_given_way():
+                rereading.enter_context(self.data.lock)  # so that no one sees the run empty
+                self._forget()
+                changes = self._read_streams()
             self._apply(changes)
 
     def trace(self, step: int) -> Trace:
@@ -104,12 +115,41 @@ class StoredRun:
                 blocks.put(history, block, names)
         return history
 
+    def _read_streams(self) -> _Changes:
+        names = folder.streams(self.path)
+        if self._sizes.keys() - names:
+            raise ValueError(f"{self.path} has been replaced since it was read. Load it again.")
+        for name in set(names) - self._streams.keys():
+            self._streams[name] = StreamIndex(self.path, name)
+        changes = _Changes()
+        self._put(self._read(changes))
+        return changes
+
+    def _has_given_way(self) -> bool:
+        """Brings the limits up to date. True if a step that was taken in lies past one."""
+        self._limits = restarts.limits({s.name: s.stretches for s in self.streams})
+        return any(
+            stretch.highest > limit
+            for name, limits in self._limits.items()
+            for stretch, limit in zip(self._streams[name].stretches, limits, strict=True)
+        )
+
+    def _mark_restarts(self) -> None:
+        streams = self.streams
+        stored = restarts.in_order({s.name: s.stretches for s in streams})
+        # The first release stored no restarts. It went on from where the last part had ended.
+        later = (b for a, b in pairwise(streams) if a.name.rank == b.name.rank and b.job is None)
+        joins = sorted(stream.first_step - 1 for stream in later if stream.first_step)
+        with self.data.lock:
+            self.data.mark_restarts(restarts.between_steps(joins + stored, self._steps))
+            if stored and stored[-1] > (self.data.last_step or 0):
+                self.data.last_step = stored[-1]
+
     def _read(self, changes: _Changes) -> Iterator[Block]:
         """Gives the blocks that need no merging, and notes all else in `changes`."""
         for stream in self.streams:
-            size = stream.size
             try:
-                for news in stream.advance():
+                for news in stream.advance(self._limits.get(stream.name, ())):
                     changes.steps.append(news.steps)
                     changes.captured.update(news.captured)
                     self.data.add(*self._merged_events(stream, news.events))
@@ -120,15 +160,21 @@ class StoredRun:
             except (OSError, ValueError) as error:
                 changes.error = error  # what came before it is not read again, so it goes in first
                 return
-            if stream.size != size or stream.name not in self._grew_at:
-                self._grew_at[stream.name] = time.monotonic()
+            self._note_growth(stream)
+
+    def _note_growth(self, stream: StreamIndex) -> None:
+        """The clock of the host that wrote a file is trusted only until we have seen it grow."""
+        if self._sizes.get(stream.name) != stream.size:
+            self._sizes[stream.name], self._grew_at[stream.name] = stream.size, time.monotonic()
+            now = time.time()
+            at = now if self._opened else min(stream.path.stat().st_mtime, now)
+            self._updated = max(self._updated or 0, at)
 
     def _put(self, found: Iterable[Block]) -> None:
         for block in blocks.gathered(found):
             with self.data.lock:
                 blocks.put(self.data.history, block)
-                self.data.reach(int(block.steps.min()))
-                self.data.reach(int(block.last_steps.max()))
+                self.data.reach(int(block.steps.min()), int(block.last_steps.max()))
 
     def _apply(self, changes: _Changes) -> None:
         self._put(self._merged(changes.extents))
@@ -137,8 +183,11 @@ class StoredRun:
         self._captured |= changes.captured
         self._load_traces(changes.captured)
         notices = [n for n in self._notices() if self.data.notices.get(n.key, "") != n.text]
-        if notices or changes.steps:
-            self.data.add(*notices)  # even with none, this tells the sinks that history has grown
+        if changes.steps:
+            self._mark_restarts()
+        status = replace(self._status, state=self._state(), updated=self._updated)
+        if notices or changes.steps or status != self.data.status:
+            self.data.add(*notices, status)  # this also tells the sinks that history has grown
         if changes.error:
             raise changes.error
 
@@ -154,11 +203,19 @@ class StoredRun:
                 if self._speakers.setdefault(key, stream.name.rank) < stream.name.rank:
                     continue
                 self._speakers[key] = stream.name.rank
-            merged.append(self._status(event) if isinstance(event, Status) else event)
+            if isinstance(event, Status):
+                self._status = event
+            else:
+                merged.append(event)
         return merged
 
-    def _status(self, status: Status) -> Status:
-        return replace(status, state="following" if self._following else "stored")
+    def _state(self) -> Literal["stored", "following", "finished"]:
+        if not self._following:
+            return "stored"
+        latest = {stream.name.rank: stream for stream in self.streams}
+        size = latest[min(latest)].ranks if latest else 0  # the first rank is in every job
+        writers = [stream for rank, stream in latest.items() if rank < size]
+        return "finished" if writers and all(s.closed for s in writers) else "following"
 
     def _merged(self, wanted: Extents) -> Iterator[Block]:
         """The history of the streams that are one rank of several, a slab of steps at a time."""

@@ -60,9 +60,9 @@ class Feed:
         """Frames for what has changed since the last call; none if nothing has."""
         frames = []
         metrics = list(METRICS.values())
-        if metrics != self._sent_start:
+        if (start := (metrics, self._data.cuts)) != self._sent_start:
             self._forget()
-            self._sent_start = metrics
+            self._sent_start = start
             frames.append(protocol.start_frame(metrics))
         frames += [*self._trace_frames(), *self._histogram_frames()]
         findings = self._findings()

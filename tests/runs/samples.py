@@ -48,9 +48,9 @@ def records_at(step):
     return Scalar(step, "loss", loss_at(step)), Vector(step, "weight_norm", LAYOUT, norms_at(step))
 
 
-def write(path, records, placement=Placement()):  # noqa: B008
+def write(path, records, placement=Placement(), job=0):  # noqa: B008
     log = Log(path, placement, _raise)
-    log.start()
+    log.start(job)
     log.add(tuple(records))
     log.close()
 

@@ -139,7 +139,7 @@ def test_ranks_restart_together_and_capture_by_step_number(folder):
     run = Run.load(folder / "restarted")
     assert (run.steps, run.captured_steps) == (list(range(1, 11)), [1, 6])
     assert series(run, "rank") == {5: 0.5, 10: 0.5}
-    assert run._data.notices == {}
+    assert (run._data.restarts, list(run._data.notices)) == ([5], ["continued"])
 
 
 @pytest.mark.parametrize("way", WAYS[:2])

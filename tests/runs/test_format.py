@@ -66,6 +66,13 @@ def test_every_field_has_a_stored_form():
     }
     assert counts == {
         **{"Scalar": 3, "Vector": 7, "Trace": 15, "Histogram": 4, "Notice": 2, "Incident": 4},
-        **{"OptimizerInfo": 4, "ModelInfo": 5, "Status": 3, "Placement": 3, "Shard": 2},
+        **{
+            "OptimizerInfo": 4,
+            "ModelInfo": 5,
+            "Status": 4,
+            "Restart": 1,
+            "Placement": 3,
+            "Shard": 2,
+        },
         **{"Node": 13, "Source": 3, "Stats": 12, "Graph": 2, "GraphNode": 4, "Edge": 3, "Saved": 3},
     }

@@ -12,7 +12,7 @@ from scalewidget.data.layout import Layout
 from scalewidget.data.records import Placement, Scalar, Shard, Vector
 from scalewidget.data.trace import Node, Trace
 from scalewidget.storage import stream
-from scalewidget.storage.resume import earlier_data
+from scalewidget.storage.resume import earlier
 from scalewidget.storage.stored import StoredRun
 
 from ..browser.samples import stats_of
@@ -38,7 +38,7 @@ def test_a_long_hybrid_job_adds_shards_and_counts_replicas_once(tmp_path, monkey
     assert series(run, "loss") == {step: loss_at(step) for step in range(1, 500)}
     assert series(run, "epoch") == {0: 98, 1: 197, 2: 296, 3: 395, 4: 494, 5: 499}
     assert "rank 3 wrote nothing" in run._data.notices["missing"]
-    assert earlier_data(tmp_path, 6).last_step == 499
+    assert earlier(tmp_path, 6).data.last_step == 499
 
 
 def test_a_followed_step_is_merged_again_when_a_slow_rank_adds_to_it(tmp_path):
