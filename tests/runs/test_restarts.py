@@ -207,7 +207,8 @@ def test_a_followed_run_is_finished_when_all_its_writers_have_closed(tmp_path):
         before = time.time()
         stored.refresh()
         assert (stored.data.status.state, stored.data.status.updated >= before) == (state, True)
-    with Tracker(net(), log_dir=tmp_path):
+    model = net()
+    with Tracker(model, log_dir=tmp_path):
         stored.refresh()
         assert stored.data.status.state == "following"
     stored.refresh()
