@@ -17,7 +17,7 @@ from functools import partial
 import psutil
 
 from scalewidget import ScaleWidget, Tracker
-from scalewidget.capture import intercept
+from scalewidget.torch_api import intercept
 
 from . import workloads
 from .harness import Report, Samples, interleave, timed

@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from scalewidget import Run, Tracker
-from scalewidget.capture.steps import trace_records
+from scalewidget.capture.instruments.activations import activation_rms
 from scalewidget.data.layout import Layout
 from scalewidget.data.records import Placement, Scalar, Shard, Status, Vector
 from scalewidget.data.trace import Trace
@@ -89,7 +89,8 @@ def write(
         waiting = []
         for step in range(1, steps + 1):
             if step == 1 or step % every == 0:
-                waiting += trace_records(replace(trace, step=step, origin="step"))
+                captured = replace(trace, step=step, origin="step")
+                waiting += [captured, activation_rms(captured)]
             norms = 1 + random.random((3, len(layout.names)))
             waiting += [Scalar(step, "loss", 1 + random.random()), Scalar(step, "lr", 1e-4)]
             waiting += [Vector(step, m, layout, n) for m, n in zip(NORMS, norms, strict=True)]

@@ -39,6 +39,7 @@ class Keywords(TypedDict, total=False):
     exclude: str | Iterable[str] | None
     log_dir: str | os.PathLike[str] | None
     start_step: int | None
+    replay: bool
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Options:
     exclude: Any = None
     log_dir: Any = None
     start_step: int | None = None
+    replay: bool = True
 
 
 def lists_keywords(init: _Init) -> _Init:
@@ -92,6 +94,8 @@ def checked(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Options:
         raise TypeError(
             f"scaler must be a GradScaler, or have get_scale(); got {_kind(options.scaler)}."
         )
+    if not isinstance(options.replay, bool):
+        raise TypeError(f"replay must be True or False, not {options.replay!r:.60}.")
     options.optimizer = _optimizers(model, options.optimizer)
     options.include = _patterns("include", options.include, model)
     options.exclude = _patterns("exclude", options.exclude, model)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 import multiprocessing.util
 import sys
@@ -14,15 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .capture import distributed, intercept
-from .capture.probe import probe, warm_up
-from .capture.session import Session
+from .capture import distributed
+from .capture.rerun.probe import probe, warm_up
+from .capture.training import TrainingSession
 from .capture.tree import ModelTree, PathFilter
 from .data.records import LOCAL, START_OVER, Placement, Restart
 from .data.run_data import RunData
 from .options import Keywords, Options, checked, lists_keywords, step_number
 from .run import Run
 from .sinks.first_error import FirstError
+from .torch_api import intercept
+from .torch_api.patches import lasting
 
 if TYPE_CHECKING:
     from typing_extensions import Self, Unpack
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 _logger = logging.getLogger("scalewidget")
 #: The one tracker of each model, by the model's id. It lasts as long as the model does.
-_attached: dict[int, Tracker] = {}
+_attached: dict[int, Tracker] = lasting("trackers", {})
 
 
 class Tracker:
@@ -50,13 +51,15 @@ class Tracker:
             step time allows, or every 100 steps in distributed training.
         include, exclude: Glob patterns on module paths.
         log_dir: Also append the run to this folder as it goes. A run already there is continued.
+        replay: False forbids every pass of our own during training, as a model needs whose
+            forward has effects outside it. The op at fault in a bad step is then found a step late.
         start_step: The number of updates already made, so that the next is `start_step + 1`.
     """
 
     @lists_keywords
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options = checked(model, tokenizer, keywords)
-        self._session: Session | None = None
+        self._session: TrainingSession | None = None
         self._log: Log | None = None
         shows = PathFilter(options.include, options.exclude)
         self._tree = ModelTree(distributed.unwrapped(model), shows)
@@ -76,8 +79,15 @@ class Tracker:
         self._data.add(*probed, place, *distributed.notices(model, place))
         self._run = Run._of(self._data, self._settle, log_dir=options.log_dir)
         every = options.every or (distributed.EVERY if place.ranks > 1 else None)
-        self._session = Session(
-            self._tree, self._data, self._fail, every, options.optimizer, options.scaler
+        self._session = TrainingSession(
+            self._tree,
+            self._data,
+            self._fail,
+            every,
+            options.optimizer,
+            options.scaler,
+            options.replay,
+            numbered=options.start_step is not None,
         )
         _attached[self._key] = self
         self._on_freed = weakref.finalize(self._tree.root, self.detach)
@@ -181,7 +191,7 @@ class Tracker:
         del _attached[self._key]
         if self._shell is not None:
             self._shell.events.unregister("post_run_cell", self._after_cell)
-        self._data.add(dataclasses.replace(self._data.status, state=state))
+        self._data.add(self._data.status.but(state=state))
         if state != "failed":  # which has a notice to add first
             self._close_log()
 

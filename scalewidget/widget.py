@@ -66,10 +66,10 @@ class ScaleWidget(Dashboard):
         cls, loss: Tensor, params: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None
     ) -> Self:
         """Explores the autograd graph behind a tensor. `params` gives tensors their names."""
-        from .capture.bare_graph import trace_of_tensor
-        from .measure.lns import is_wrapper
+        from .capture.trace.bare_graph import trace_of_tensor
+        from .measure.adapters import unwrap
 
-        if not isinstance(loss, Tensor) and not is_wrapper(loss):
+        if not isinstance(unwrap(loss), Tensor):
             raise TypeError(f"from_tensor takes a tensor, not a {type(loss).__name__}.")
         data = RunData()
         data.add(trace_of_tensor(loss, dict(params or {})), ModelInfo("Tensor"), Status("detached"))

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.records import LOCAL, Notice, Placement, Shard
-from ..measure import torch_private as private
+from ..torch_api.distributed import in_process_group, is_fully_sharded, local_shard
+from ..torch_api.dynamo import uncompiled
 from .tree import ModelTree
 
 #: Ranks can't agree on an interval from their own timings, so it is fixed.
@@ -24,7 +25,7 @@ EVERY = 100
 
 def rank_and_size() -> tuple[int, int]:
     """torchrun's variables stand in until the process group is there."""
-    if private.in_process_group():
+    if in_process_group():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")
     known = rank.isdecimal() and size.isdecimal() and int(rank) < int(size)
@@ -33,7 +34,7 @@ def rank_and_size() -> tuple[int, int]:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside DDP, so that names are those of one process."""
-    inner = private.uncompiled(model)
+    inner = uncompiled(model)
     return inner.module if isinstance(inner, DistributedDataParallel) else model
 
 
@@ -46,7 +47,7 @@ def placement(tree: ModelTree) -> Placement:
 def _shard(parameter: Tensor) -> Shard:
     """Numbers a DTensor's pieces along the mesh's dimensions, all but those that replicate it."""
     piece, pieces = 0, 1
-    if private.local_shard(parameter) is not None:
+    if local_shard(parameter) is not None:
         mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
         for at, size, how in zip(mesh.get_coordinate() or (), mesh.shape, placements, strict=False):
             if not how.is_replicate():
@@ -81,14 +82,14 @@ def refuse_probe(model: nn.Module) -> None:
 
 
 def _collective_in(model: nn.Module) -> str:
-    for module in model.modules() if private.in_process_group() else ():
+    for module in model.modules() if in_process_group() else ():
         if isinstance(module, DistributedDataParallel):
             return "it is wrapped in DistributedDataParallel"
-        if private.is_fully_sharded(module) or _is_fsdp1(module):
+        if is_fully_sharded(module) or _is_fsdp1(module):
             return "it is sharded by FSDP"
         if isinstance(module, nn.SyncBatchNorm) and module.training:
             return "it holds a SyncBatchNorm"
-        if any(private.local_shard(p) is not None for p in module.parameters(recurse=False)):
+        if any(local_shard(p) is not None for p in module.parameters(recurse=False)):
             return "its parameters are DTensors"
     return ""
 

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
+import torch
 from torch import Tensor, nn
 
 from ..data.layout import Layout, ancestors
 from ..data.records import ModelInfo
-from ..measure import describe, lns
-from ..measure import torch_private as private
+from ..measure import describe
+from ..measure.adapters.libraries import shown_name
+from ..torch_api.distributed import is_fully_sharded, shards_behind
+from ..torch_api.dynamo import uncompiled
+from ..torch_api.modules import members, scan_modules
 
 
 class PathFilter:
@@ -41,7 +45,7 @@ class ModelTree:
     """`torch.compile` wrappers are transparent: they add nothing to a path."""
 
     def __init__(self, model: nn.Module, shows: PathFilter | None = None) -> None:
-        self._root = weakref.ref(private.uncompiled(model))
+        self._root = weakref.ref(uncompiled(model))
         self.shows = shows or PathFilter()
         #: By the module's id. A module that is held in several places has its first path.
         self.modules: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
@@ -51,6 +55,8 @@ class ModelTree:
         self.compiled_in_place = False
         #: The ids of the parameters that `shows` leaves out.
         self.untracked: set[int] = set()
+        #: The accelerators that the parameters were on when last looked at.
+        self.devices: set[torch.device] = set()
         self._shape: list[object] | None = None
         self._positions: list[int] = []
         self.parameters()
@@ -69,11 +75,16 @@ class ModelTree:
         if root is None:
             self.layout = Layout(())
             return []
-        slots, shape, self.compiled_in_place = private.scan_modules(root)
+        slots, shape, self.compiled_in_place = scan_modules(root)
         if shape != self._shape:
-            self._shape = shape
+            self._shape = None  # so that an interrupted indexing is done again
             self._index(root, slots)
+            self._shape, self.devices = shape, accelerators(slots)
         return [slots[i] for i in self._positions]
+
+    def look_again(self) -> None:
+        """Also notices what each step doesn't: parameters that were moved in place."""
+        self.devices = accelerators(self.parameters())
 
     def named_buffers(self) -> dict[int, tuple[str, Tensor]]:
         """By id. Each comes with its name, and is held so that no new tensor can take its id."""
@@ -102,19 +113,19 @@ class ModelTree:
         )
 
     def _index(self, root: nn.Module, slots: list[Tensor]) -> None:
-        self.modules = {}
+        modules: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
         names: dict[int, list[str]] = {}
-        shards = private.shards_behind(root.modules())
+        shards = shards_behind(root.modules())
         stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", root, ())]
         while stack:
             path, module, above = stack.pop()
-            module = private.uncompiled(module)
+            module = uncompiled(module)
             if id(module) in above:
                 continue
-            self.modules.setdefault(id(module), (path, weakref.ref(module)))
-            own, children = private.members(module)
+            modules.setdefault(id(module), (path, weakref.ref(module)))
+            own, children = members(module)
             for name, parameter in own:
-                name = lns.parameter_name(module, name, parameter)
+                name = shown_name(name, parameter, module)
                 names.setdefault(id(shards.get(id(parameter), parameter)), []).append(
                     _join(path, name)
                 )
@@ -125,7 +136,7 @@ class ModelTree:
             for key, held in names.items()
             if any(self.shows(name.rpartition(".")[0]) for name in held)
         }
-        self.untracked = names.keys() - shown.keys()
+        self.modules, self.untracked = modules, names.keys() - shown.keys()
         self._positions = [position[key] for key in shown]
         self.layout = Layout(
             tuple(held[0] for held in shown.values()),
@@ -133,6 +144,10 @@ class ModelTree:
         )
 
 
+def accelerators(tensors: Iterable[Tensor | None]) -> set[torch.device]:
+    return {t.device for t in tensors if t is not None and t.device.type not in ("cpu", "meta")}
+
+
 def class_name(module: nn.Module) -> str:
     name = str(vars(module).get("original_name") or type(module).__name__)
-    return name.removeprefix("FSDP") if private.is_fully_sharded(module) else name
+    return name.removeprefix("FSDP") if is_fully_sharded(module) else name

@@ -1,105 +1,199 @@
-"""Finding the tensors in whatever a model takes and returns."""
+"""Finding the tensors in whatever a model takes and returns, and copying it.
+
+torch's pytree does the walking. It takes the user's own containers for leaves, so those are opened
+here, by their attributes: their methods could fail, or have effects.
+"""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..measure import lns
+from ..measure.adapters import unwrap
+from ..torch_api.pytree import key_text, tree_flatten_with_path, tree_leaves, tree_map
+from ..torch_api.tensors import base_of
+from .objects import native_base, own_dict, set_slots, slot_values
 
-_PLAIN = frozenset({int, float, bool, str, type(None), slice, type(Ellipsis)})
-_MAX_DEPTH = 12  # also ends the search in a container that holds itself
-
-
-def _children(value: Any) -> Iterator[tuple[Any, Any]] | None:
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return zip(value._fields, value, strict=True)
-    if isinstance(value, (list, tuple)):
-        return enumerate(value)
-    if isinstance(value, Mapping):
-        return iter(value.items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
-    return None
+#: Types that hold no tensor, and that nothing can change.
+ATOMS = frozenset(
+    {int, float, complex, bool, str, bytes, type(None), type(Ellipsis), slice, range}
+    | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
+)
+#: Items in all the containers of a value, past which it is not copied.
+MAX_ITEMS = 10_000
 
 
-def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+class TooLarge(ValueError):
+    pass
+
+
+def _holds_only_atoms(value: Any) -> bool:
+    return type(value) in (list, tuple) and ATOMS.issuperset(map(type, value))
+
+
+def _opened(value: Any) -> tuple[Any, dict, dict] | None:
+    """A container that pytree doesn't know: its items, its `__dict__` and its slots."""
+    kind = type(value)
+    if kind in ATOMS or issubclass(kind, (Tensor, str, bytes)):
+        return None
+    base = native_base(kind)
+    items: Any = None
+    if base in (tuple, list, deque):
+        items = list(base.__iter__(value))
+    elif issubclass(base, dict) or base is MappingProxyType:
+        items = dict(base.items(value))
+    elif base is not SimpleNamespace and not (
+        base is object and (dataclasses.is_dataclass(kind) or issubclass(kind, (Mapping, Sequence)))
+    ):
+        return None
+    return items, own_dict(value), slot_values(value)
+
+
+def _rebuilt(like: Any, items: Any, attributes: dict, slots: dict) -> Any:
+    kind, base = type(like), native_base(type(like))
+    if base is MappingProxyType:
+        return base(items)
+    if hasattr(kind, "__del__"):
+        raise TypeError(f"a copy of a {kind.__name__} would run its __del__")
+    made = base.__new__(kind, items) if base is tuple else base.__new__(kind)
+    if isinstance(items, dict):
+        for key, item in items.items():
+            base.__setitem__(made, key, item)
+    elif base in (list, deque):
+        base.extend(made, items)
+    own_dict(made).update(attributes)
+    set_slots(made, slots)
+    return made
+
+
+def _tensors(value: Any) -> Iterator[Tensor]:
+    for leaf in map(unwrap, tree_leaves(value, _holds_only_atoms)):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif not _holds_only_atoms(leaf) and (parts := _opened(leaf)):
+            yield from _tensors(parts[0] or parts[1:])
+
+
+def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in nested sequences, mappings and dataclasses, in order."""
     if isinstance(value, Tensor):
         return [value]
-    if lns.is_wrapper(value):
-        return [lns.codes(value)]
-    found: list[Tensor] = []
-    if depth < _MAX_DEPTH:
-        items = value if type(value) in (tuple, list) else (v for _, v in _children(value) or ())
-        for item in items:
-            if isinstance(item, Tensor):
-                found.append(item)
-            elif type(item) not in _PLAIN:
-                found += tensors_in(item, depth + 1)
+    if type(value) is tuple and len(value) == 1:
+        return tensors_in(value[0])
+    try:
+        return list(_tensors(value))
+    except Exception:  # it holds itself, or its own code for pytree failed
+        return []
+
+
+def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
+    """As `tensors_in`, with a dotted path to each."""
+    if isinstance(value, (UserDict, UserList)):
+        value = own_dict(value).get("data")
+    if not (tensors := tensors_in(value)):
+        return []
+    try:
+        leaves = tree_flatten_with_path(value, _holds_only_atoms)[0]
+    except ValueError:  # a class that was registered with pytree without keys
+        return [(f"{name}.{i}", tensor) for i, tensor in enumerate(tensors)]
+    found = []
+    for path, leaf in leaves:
+        dotted = ".".join([name, *map(key_text, path)])
+        if isinstance(leaf := unwrap(leaf), Tensor):
+            found.append((dotted, leaf))
+        elif not _holds_only_atoms(leaf) and (parts := _opened(leaf)):
+            found += named_tensors(parts[0] or parts[1] | parts[2], dotted)
     return found
 
 
-def named_tensors(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    """As `tensors_in`, with a dotted path to each."""
-    if isinstance(value, Tensor) or lns.is_wrapper(value):
-        yield name, lns.codes(value)
-    elif depth < _MAX_DEPTH:
-        for key, item in _children(value) or ():
-            yield from named_tensors(item, f"{name}.{key}" if name else str(key), depth + 1)
+def copied(value: Any, on_leaf: Callable[[Any], Any]) -> Any:
+    """New containers, in which each tensor or other object is what `on_leaf` makes of it.
+
+    Raises `TooLarge`, or whatever else keeps a container from being copied.
+    """
+    room = MAX_ITEMS
+
+    def is_leaf(node: Any) -> bool:
+        nonlocal room
+        if type(node) in (tuple, list, dict, deque) and (room := room - len(node)) < 0:
+            raise TooLarge(f"it holds over {MAX_ITEMS:,} items")
+        return _holds_only_atoms(node)
+
+    def copy(leaf: Any) -> Any:
+        if type(leaf) in ATOMS:
+            return leaf
+        if type(leaf) in (tuple, list):
+            return leaf[:]
+        parts = _opened(leaf)
+        return (
+            on_leaf(leaf)
+            if parts is None
+            else _rebuilt(leaf, *tree_map(copy, parts, is_leaf=is_leaf))
+        )
+
+    return tree_map(copy, value, is_leaf=is_leaf)
 
 
-def map_tensors(
-    value: Any, on_tensor: Callable[[Tensor], Any], on_other: Callable[[Any], Any], depth: int = 0
-) -> Any:
-    """A copy of the containers, with each tensor and each other object passed to a function."""
-    if isinstance(value, Tensor):
-        return on_tensor(value)
-    if type(value) in _PLAIN:
-        return value
-    if type(value) in (tuple, list) and depth < _MAX_DEPTH:
-        return type(value)([map_tensors(v, on_tensor, on_other, depth + 1) for v in value])
-    if type(value) is dict and depth < _MAX_DEPTH:
-        return {k: map_tensors(v, on_tensor, on_other, depth + 1) for k, v in value.items()}
-    children = _children(value) if depth < _MAX_DEPTH else None
-    if children is None:
-        return on_other(value)
-    mapped = {key: map_tensors(item, on_tensor, on_other, depth + 1) for key, item in children}
-    if isinstance(value, (tuple, list)):
-        return getattr(type(value), "_make", type(value))(list(mapped.values()))
-    if isinstance(value, Mapping) and not isinstance(value, MutableMapping):
-        return mapped
-    result = copy.copy(value)
-    for key, item in mapped.items():
-        if isinstance(result, MutableMapping):
-            result[key] = item
-        else:
-            object.__setattr__(result, key, item)  # the dataclass may be frozen
-    return result
+def copied_call(args: tuple, kwargs: dict, on_leaf: Callable[[Any], Any]) -> tuple[tuple, dict]:
+    """As `copied`. Most arguments are bare tensors, and this runs on every step."""
+
+    def copy(value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
+        return on_leaf(value) if isinstance(value, Tensor) else copied(value, on_leaf)
+
+    return tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()}
+
+
+def anchor_of(output: Tensor) -> Tensor:
+    """Where to hook an output. An in-place op on a view drops its `grad_fn`, but not its base's."""
+    base = base_of(output)
+    return base if base is not None and base.numel() == output.numel() else output
 
 
 def returned_loss(output: Any) -> Tensor | None:
     """The output's `loss`, a scalar output, or the scalar of `(output, loss)` or `(loss, …)`."""
     if type(output) is Tensor and output.ndim:
         return None
-    if isinstance(output, Tensor) or lns.is_wrapper(output):
+    if isinstance(output := unwrap(output), Tensor):
         candidates = [output]
-    elif isinstance(output, Mapping):
-        return _one_number(output.get("loss"))
-    elif hasattr(output, "loss"):
-        return _one_number(output.loss)
-    elif isinstance(output, (tuple, list)):
-        candidates = [output[1], output[0]] if len(output) == 2 else list(output[:1])
+    elif (named := _named_loss(output)) is not None:
+        return _one_number(named)
+    elif (base := native_base(type(output))) in (tuple, list):
+        items = list(base.__iter__(output))
+        candidates = items[::-1] if len(items) == 2 else items[:1]
     else:
         return None
     return next((c for c in map(_one_number, candidates) if c is not None and c.ndim == 0), None)
 
 
+def is_named_loss(loss: Tensor, output: Any) -> bool:
+    return unwrap(_named_loss(output)) is loss
+
+
+def _named_loss(output: Any) -> Any:
+    """It is looked up without running the output's own code, as a property would."""
+    if isinstance(output, tuple) and "loss" in getattr(type(output), "_fields", ()):
+        return output.loss  # type: ignore[attr-defined]
+    attributes = own_dict(output) | slot_values(output)
+    tables = [output, attributes, *(attributes.values() if isinstance(output, Mapping) else ())]
+    return next(
+        (
+            dict.get(t, "loss")
+            for t in tables
+            if isinstance(t, dict) and dict.__contains__(t, "loss")
+        ),
+        None,
+    )
+
+
 def _one_number(value: Any) -> Tensor | None:
-    value = lns.codes(value)
+    value = unwrap(value)
     is_number = isinstance(value, Tensor) and value.is_floating_point() and value.numel() == 1
     return value if is_number else None

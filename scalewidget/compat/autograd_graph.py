@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..capture.autograd_walk import walk
-from ..measure import lns
+from ..capture.trace.autograd_walk import walk
+from ..measure.adapters.libraries import unwrap, unwrap_named
 from ..views.dot import to_digraph
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def make_autograd_graph(
     """
     if params is not None and not isinstance(params, Mapping):
         raise TypeError("params must map names to tensors: try dict(model.named_parameters()).")
-    walked = walk(_roots_in(vars), lns.named(params or {}), saved=show_saved)
+    walked = walk(_roots_in(vars), unwrap_named(params or {}), saved=show_saved)
     return to_digraph(
         walked.graph,
         graph_name,
@@ -58,7 +58,7 @@ def _roots_in(nested: tuple[Any, ...]) -> list[Tensor]:
     opened = set()
     stack: list[Any] = [nested]
     while stack:
-        value = lns.codes(stack.pop())
+        value = unwrap(stack.pop())
         if isinstance(value, Tensor):
             roots[id(value)] = value
         elif value is None:

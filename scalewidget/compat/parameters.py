@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.stats import Stats
-from ..measure import Meter, lns
-from ..measure.norms import ABSENT
-from ..measure.torch_private import no_torch_function
+from ..measure import Meter
+from ..measure.adapters import encoded, is_readable, unwrap
+from ..torch_api.unseen import no_torch_function
 
 
 def weight_norm_fn(module: nn.Module) -> Tensor:
@@ -38,13 +38,13 @@ def gradients_fn(module: nn.Module) -> list[Tensor]:
 
 
 def trainable(module: nn.Module) -> list[Tensor]:
-    held = map(lns.codes, module.parameters())
+    held = map(unwrap, module.parameters())
     return [p for p in held if p.requires_grad and not nn.parameter.is_lazy(p)]
 
 
 def gradients_of(module: nn.Module) -> list[Tensor]:
     weights = trainable(module)
-    return [g for g in lns.gradients_of(weights, [p.grad for p in weights]) if g is not None]
+    return [g for g in encoded.gradients_of(weights) if g is not None]
 
 
 def norms_of(tensors: Sequence[Tensor]) -> list[float]:
@@ -52,7 +52,7 @@ def norms_of(tensors: Sequence[Tensor]) -> list[float]:
     meter = Meter()
     norms = meter.norms(tensors)
     meter.resolve()
-    return [0.0 if norm == ABSENT else norm for norm in norms.value.tolist()]
+    return norms.value.values.tolist()
 
 
 def mean_and_std(stats: Stats) -> tuple[float, float]:
@@ -76,4 +76,5 @@ def _norm(tensors: list[Tensor]) -> Tensor:
 
 def _on_cpu(tensors: list[Tensor]) -> list[Tensor]:
     with no_torch_function():
-        return [lns.real(t).detach().cpu().to_dense() for t in tensors if not t.is_meta]
+        held = (t for t in tensors if not t.is_meta and is_readable(t))
+        return [encoded.real(t).detach().cpu().to_dense() for t in held]

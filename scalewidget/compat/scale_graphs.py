@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from ..capture.ops import identify
+from ..capture.trace.ops import identify
 from ..data import prune
 from ..data.stats import Stats
 from ..data.trace import Trace

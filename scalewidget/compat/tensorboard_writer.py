@@ -14,16 +14,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..capture import intercept
 from ..capture.tree import ModelTree, class_name
 from ..capture.values import tensors_in
 from ..data.sink import dropped, warn
 from ..data.stats import Stats
-from ..measure import lns
-from ..measure import torch_private as private
+from ..measure.adapters import encoded
+from ..measure.adapters.libraries import learning_rate, unwrap, unwrap_named
 from ..measure.distribution import Distribution
 from ..options import whole_number
 from ..sinks.tensorboard import TensorBoard
+from ..torch_api import intercept
+from ..torch_api.dynamo import never_compile
+from ..torch_api.unseen import plain_ops
 from .parameters import mean_and_std, norms_of
 
 if TYPE_CHECKING:
@@ -147,9 +149,9 @@ class TensorboardWriter:
             return
         scalars = {"gradient_norm": batch_grad_norm}
         for name, parameter in _parameters(model):
-            (gradient,) = lns.gradients_of([parameter], [parameter.grad])
+            (gradient,) = encoded.gradients_of([parameter])
             if gradient is not None and gradient.is_sparse:
-                with private.plain_ops():
+                with plain_ops():
                     gradient = gradient.coalesce().values()
             for kind, tensor in (("parameter", parameter), ("gradient", gradient)):
                 stats = Stats() if tensor is None else Distribution([tensor]).stats
@@ -161,7 +163,7 @@ class TensorboardWriter:
     def log_learning_rates(self, model: nn.Module, optimizer: Optimizer) -> None:
         """The rate of each parameter that the optimizer holds, or 0 if it is frozen."""
         if self._rates:
-            rates = {id(p): lns.rate_of(g) for g in optimizer.param_groups for p in g["params"]}
+            rates = {id(p): learning_rate(g) for g in optimizer.param_groups for p in g["params"]}
             self._add_scalars(
                 {
                     f"learning_rate/{name}": rates.get(id(p)) if p.requires_grad else 0
@@ -275,19 +277,16 @@ class _Activations(intercept.Watcher):
         self._writer, self._tree = weakref.ref(writer), ModelTree(model)
         self.listening = self._tree.modules
 
-    @private.never_compile
-    def enter(self, module: nn.Module, args: tuple, kwargs: dict, compiled: bool) -> str | None:
-        writer, path = self._writer(), self._tree.path_of(module)
+    @never_compile
+    def leave(self, call: intercept.Call, output: Any) -> None:
+        module, writer, path = call.module, self._writer(), self._tree.path_of(call.module)
         if writer is None or path is None or not getattr(module, "should_log_activations", False):
-            return None
+            return
         if writer.get_batch_num_total is None and not (module.training or torch.is_grad_enabled()):
-            return None  # validation, which is no part of the next batch
-        return path or class_name(module) if writer.should_log_histograms_this_batch() else None
-
-    @private.never_compile
-    def leave(self, call: str, output: Any) -> None:
-        if (writer := self._writer()) is not None:
-            writer.log_activation_histogram(output, f"activation_histogram/{call}")
+            return  # validation, which is no part of the next batch
+        if writer.should_log_histograms_this_batch():
+            name = path or class_name(module)
+            writer.log_activation_histogram(output, f"activation_histogram/{name}")
 
 
 def _close(logs: dict[str, TensorBoard], name: str, error: Exception | None = None) -> None:
@@ -303,7 +302,7 @@ def _close(logs: dict[str, TensorBoard], name: str, error: Exception | None = No
 
 
 def _parameters(model: nn.Module) -> Iterable[tuple[str, Tensor]]:
-    return lns.named(dict(model.named_parameters())).items()
+    return unwrap_named(dict(model.named_parameters())).items()
 
 
 def _interval(name: str, value: int | None) -> int | None:
@@ -312,7 +311,7 @@ def _interval(name: str, value: int | None) -> int | None:
 
 def _number(name: str, value: Any) -> float | None:
     """None where there is no value to write."""
-    value = lns.real(lns.codes(value))
+    value = encoded.real(unwrap(value))
     if isinstance(value, Tensor | np.ndarray):
         if 0 in value.shape:
             return None

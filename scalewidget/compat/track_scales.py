@@ -1,4 +1,4 @@
-"""`track_scales`: the recorder that the widget uses, run on each call of one model.
+"""`track_scales`: the session that the widget uses, run for each call of one model.
 
 It needs no tracker, so a widget on the same model goes on undisturbed. torch is patched only from
 the start of a call until its backward pass, or until there can be none.
@@ -14,14 +14,20 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..capture import intercept
-from ..capture.autograd_walk import reachable
-from ..capture.recorder import Recorder
+from ..capture.loop.budget import Budget
+from ..capture.loop.instrument import Context
+from ..capture.loop.session import Session
+from ..capture.trace.autograd_walk import reachable
 from ..capture.tree import ModelTree
 from ..capture.values import tensors_in
+from ..data.run_data import RunData
 from ..data.trace import Trace
-from ..measure import Meter, lns
-from ..measure import torch_private as private
+from ..measure import Meter
+from ..torch_api import intercept
+from ..torch_api.autograd import next_sequence, sequence_of
+from ..torch_api.dynamo import never_compile, turn_compilation_off
+from ..torch_api.undo import Undo
+from ..torch_api.unseen import no_torch_function, shielded
 
 
 def track_scales(module: nn.Module) -> TrackedModule:
@@ -93,86 +99,80 @@ def _with_gradients(args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             copies[id(value)] = value.clone().requires_grad_().clone()
         return copies[id(value)]
 
-    with private.no_torch_function():
+    with no_torch_function():
         return tuple(map(traced, args)), {name: traced(value) for name, value in kwargs.items()}
 
 
-class _Call(intercept.Watcher):
+class _Call(Session):
     """One forward pass, and the first backward pass that goes through it."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._tree, self._meter = ModelTree(model), Meter()
         self._errors: list[Exception] = []
-        self._recorder = Recorder(self._tree, self._meter, self._errors.append, explicit=True)
-        #: The sequence numbers of the autograd nodes that the pass made.
-        self._nodes = range(0)
-        self._depth = 0
+        context = Context(ModelTree(model), RunData(), Meter(), Budget(every=1))
+        super().__init__(context, (), self._errors.append)
+        self.tracing.explicit = 1
+        self._recorder = self.tracing.start(self.machine.coming)
+        #: The sequence numbers of the autograd nodes that the pass made, once it has returned.
+        self._nodes: range | None = None
         self._hooks: list[RemovableHandle] = []
-        self._gradients: list[Tensor | None] = []
-        self._watching = False
+        self._own: list[Tensor | None] = []
 
     def run(self, model: nn.Module, args: tuple, kwargs: dict) -> Any:
         __tracebackhide__ = True
-        output, first = None, private.next_sequence()
-        self._watching, self.listening = True, Recorder.listening
-        intercept.watch(self)
+        output, first = None, next_sequence()
         try:
-            with private.compilation_off(model):
+            intercept.watch(self)
+            with Undo() as undo:
+                turn_compilation_off(model, undo)
+                self._tree.parameters()
                 output = model(*args, **kwargs)
             return output
         finally:
-            self._nodes, self.listening = range(first, private.next_sequence()), ()
-            self._recorder.pause()
-            self._recorder.add_parameters()
+            self._nodes = range(first, next_sequence())
+            self.pause()
+            shielded(self._recorder.add_parameters)
             if output is None or not self._nodes:
                 self.close()
 
     def trace(self) -> Trace:
         if self._errors:
             raise RuntimeError("scalewidget failed to record this call.") from self._errors[0]
-        self._meter.resolve()
+        self.context.meter.resolve()
         return self._recorder.trace(0)
 
     def close(self) -> None:
-        self._recorder.close()
+        super().close()
         while self._hooks:
             self._hooks.pop().remove()
-        self._gradients = []
-        if self._watching:
-            self._watching = False
-            intercept.unwatch(self)
+        self._own = []
 
-    @private.never_compile
-    def enter(self, module: nn.Module, args: tuple, kwargs: dict, compiled: bool) -> Any:
-        return self._recorder.enter(module, args, kwargs, compiled)
+    @never_compile
+    def enter(self, call: intercept.Call) -> None:
+        if self._nodes is None:
+            super().enter(call)
 
-    @private.never_compile
-    def leave(self, call: Any, output: Any) -> None:
-        self._recorder.leave(call, output)
-
-    def begin_backward(self, roots: Any) -> None:
-        if not self._depth:
-            nodes = reachable(tensors_in(roots))
-            if not any(private.sequence_of(node) in self._nodes for node in nodes):
+    def begin_backward(self, call: intercept.Call) -> None:
+        if self.machine.backward is None:
+            nodes = map(sequence_of, reachable(tensors_in(call.args)))
+            if not any(node in (self._nodes or ()) for node in nodes):
                 return
             parameters = self._tree.parameters()
-            self._gradients = [None] * len(parameters)
+            self._own = [None] * len(parameters)
             self._hooks = [  # `.grad` may hold earlier passes' gradients as well
-                parameter.register_hook(partial(_collect, self._gradients, index))
+                parameter.register_hook(partial(_collect, self._own, index))
                 for index, parameter in enumerate(parameters)
                 if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
             ]
-        self._depth += 1
-        self._recorder.begin_backward(roots)
+        super().begin_backward(call)
 
-    def end_backward(self, finished: bool) -> None:
-        if not self._depth:
-            return
-        self._depth -= 1
-        self._recorder.end_backward(finished)
-        if not self._depth:
-            gradients = lns.gradients_of(self._tree.parameters(), self._gradients)
-            self._recorder.end_micro_batch(gradients)
+    def end_backward(self, call: intercept.Call, own: Any = None) -> None:
+        if self in call.notes:
+            super().end_backward(call, self._own)
+            self.close()
+
+    def failed(self, call: intercept.Call) -> None:
+        super().failed(call)
+        if self in call.notes:
             self.close()
 
 

@@ -24,6 +24,8 @@ from .stats import Stats, merge
 from .trace import Node, Trace
 
 _WHOLE = Shard(0, 1)
+#: A tensor's statistics, forward and backward.
+_Both = tuple[Stats | None, Stats | None]
 #: For each `Metric.ranks`, what combines two ranks' values once they are weighted.
 _COMBINE: dict[str, np.ufunc] = {
     **{"mean": np.add, "sum": np.add, "max": np.maximum, "min": np.minimum},
@@ -160,7 +162,7 @@ def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: 
     position: dict[str, int] = {}
     nodes: list[Node] = []
     #: For each node, the statistics both ways of each distinct piece, or of each rank.
-    pieces: list[dict[Shard | int, tuple[Stats | None, Stats | None]]] = []
+    pieces: list[dict[Shard | int, _Both]] = []
     modules: dict[str, str] = {}
     outputs: dict[str, int] = {}
     extras: dict[str, Mapping[str, tuple[float, ...]]] = {}
@@ -175,7 +177,10 @@ def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: 
                 pieces.append({})
             replicated = node.kind == "parameter" or node.op == "buffer"
             piece = shards.get(node.id, _WHOLE) if replicated else rank
-            pieces[place].setdefault(piece, (trace.fwd[at], trace.bwd[at]))
+            both = trace.fwd[at], trace.bwd[at]
+            if not replicated and (first := min(trace.peers, default=rank)) in pieces[place]:
+                both = _unless_copies(both, pieces[place][first])
+            pieces[place].setdefault(piece, both)
         modules |= {path: name for path, name in trace.modules.items() if path not in modules}
         outputs |= {path: places[at] for path, at in trace.outputs.items() if path not in outputs}
         extras |= {id_: extra for id_, extra in trace.extras.items() if id_ not in extras}
@@ -208,6 +213,25 @@ def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: 
         extras=extras,
         by_rank=by_rank,
     )
+
+
+def _unless_copies(own: _Both, peers: _Both) -> _Both:
+    """Leaves out what a rank holds only a copy of, when it shares its batch with a peer.
+
+    Under tensor parallelism, a plain tensor may be a shard or a replica, and only its numbers tell.
+    A constant looks the same either way, so it follows the other direction.
+    """
+    same = [_numbers(a) == _numbers(b) for a, b in zip(own, peers, strict=True)]
+    fwd, bwd = (
+        None if stats and alike and (all(same) or stats.min != stats.max) else stats
+        for stats, alike in zip(own, same, strict=True)
+    )
+    return fwd, bwd
+
+
+def _numbers(stats: Stats | None) -> str:
+    """As text, in which NaN equals NaN."""
+    return "" if stats is None else repr((stats.numel, stats.nans, stats.mean, stats.spread))
 
 
 def merge_incidents(first: Incident, second: Incident) -> Incident:

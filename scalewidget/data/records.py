@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from types import MappingProxyType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -158,3 +158,7 @@ class Status:
     interval: int | None = None
     #: For a folder, when it last grew, in seconds since 1970.
     updated: float | None = None
+
+    def but(self, **changes: Any) -> Status:
+        """Unlike `dataclasses.replace`, it is of today's class if the package was reloaded."""
+        return Status(**(asdict(self) | changes))

@@ -86,6 +86,8 @@ class Trace:
     notices: tuple[str, ...] = ()
     #: What instruments measured of a row besides its `Stats`: by the node's id, then by name.
     extras: Mapping[str, Mapping[str, tuple[float, ...]]] = field(default_factory=dict)
+    #: Under tensor parallelism, all the ranks that worked on this rank's batch.
+    peers: tuple[int, ...] = ()
     #: For a trace that merges several ranks, each rank's own.
     by_rank: Mapping[int, Trace] = field(default_factory=dict)
     #: For each further name of a tied parameter, the id of its node.

@@ -1,13 +1,14 @@
 """Turns tensors into `Stats` and norms, without leaving a trace on them or on torch. Private."""
 
+from ..torch_api.unseen import unobserved
 from .adapters import describe, is_measurable
 from .copies import WeightCopies
 from .meter import Meter
-from .results import Pending, Unmeasured
-from .torch_private import unobserved
+from .results import Norms, Pending, Unmeasured
 
 __all__ = [
     "Meter",
+    "Norms",
     "Pending",
     "Unmeasured",
     "WeightCopies",

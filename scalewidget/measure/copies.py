@@ -12,18 +12,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from . import lns
+from ..torch_api.unseen import plain_ops
 from .adapters import elements
 from .chunks import NATIVE, flattened, memory_order, split
 from .meter import Meter
-from .norms import Norms, NormSums
-from .results import Pending, Unmeasured
+from .norms import NormSums
+from .results import Norms, Pending, Unmeasured
 from .spill import Spill
-from .torch_private import plain_ops
 
 #: The budget is this many bytes or a quarter of the weights, whichever is more.
 MEMORY_FLOOR = 64 << 20
@@ -76,8 +74,8 @@ class WeightCopies:
         self.partial = len(self._copies) < sum(param is not None for param in params)
 
     def distances(self, params: Sequence[Tensor | None]) -> Pending[Norms]:
-        """Each weight's ‖Δw‖ since `take`, or `ABSENT` if it has no copy. Frees the copies."""
-        sums = self._meter.norm_sums(np.zeros(len(params)))
+        """Each weight's ‖Δw‖ since `take`, if it has a copy. Frees the copies."""
+        sums = self._meter.norm_sums(len(params))
         try:
             with plain_ops():
                 for index, param in enumerate(params):
@@ -115,7 +113,7 @@ def _values(param: Tensor | None) -> Tensor | None:
     if param is None or param.is_nested or param.layout != torch.strided:
         return None
     try:
-        found = elements(lns.real(param))
+        found = elements(param)
     except RuntimeError:
         return None
     if isinstance(found, Unmeasured) or len(found.parts) != 1:

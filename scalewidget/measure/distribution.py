@@ -15,11 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..data.stats import Stats, merge
-from . import lns
+from ..torch_api.unseen import plain_ops
 from .adapters import elements, is_measurable
 from .meter import Meter
 from .results import Unmeasured
-from .torch_private import plain_ops
 
 _MEDIAN_BINS = 4096
 
@@ -36,7 +35,7 @@ class Distribution:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         with plain_ops():
-            self._tensors = [lns.real(t) if is_measurable(t) else t.cpu().double() for t in tensors]
+            self._tensors = [t if is_measurable(t) else t.cpu().double() for t in tensors]
         meter = Meter()
         pending = [meter.stats(tensor) for tensor in self._tensors]
         meter.resolve()
@@ -78,11 +77,17 @@ class Distribution:
 
     def _chunks(self) -> Iterator[tuple[NDArray[np.float64], int]]:
         """Each with the number of times that its values occur."""
-        with plain_ops():
-            for found in map(elements, self._tensors):
+        for tensor in self._tensors:
+            with plain_ops():
+                found = elements(tensor)
                 if isinstance(found, Unmeasured):
                     continue
-                for chunk, repeat in found.chunks():
-                    yield chunk.cpu().double().numpy(), repeat
-                if found.implicit_zeros:
-                    yield np.zeros(1), found.implicit_zeros
+                chunks = found.chunks()
+            while True:
+                with plain_ops():  # which must not stay on while the caller has the chunk
+                    if (chunk := next(chunks, None)) is None:
+                        break
+                    values = chunk[0].cpu().double().numpy()
+                yield values, chunk[1]
+            if found.implicit_zeros:
+                yield np.zeros(1), found.implicit_zeros

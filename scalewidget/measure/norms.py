@@ -3,89 +3,68 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from itertools import chain
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from . import portable
+from ..data.records import Mark
 from .adapters import elements
-from .cpu import calls
-from .results import Pending, Unmeasured
-from .spans import address_of, span_of
-from .transfers import Parcel, Transfers
-
-#: In place of a norm that is missing. No norm is negative.
-ABSENT = -1.0
-
-Norms = NDArray[np.float64]
-
-#: Devices on which torch takes many norms in one launch, converting as it reads.
-_BATCHING_DEVICES = ("cuda",)
+from .backends.protocol import Backend, Lengths
+from .results import Norms, Pending, Unmeasured
+from .transfers import Transfers
 
 
 class NormSums:
-    """One result in the making, on top of `values`. Use it under `plain_ops`, and `finish` it."""
+    """One result in the making. Add tensors and chunks under `plain_ops`, then `finish` it."""
 
-    def __init__(self, values: Norms, transfers: Transfers, *, kernels: bool) -> None:
-        self._values = values
-        self._transfers = transfers
-        self._kernels = kernels
-        self._parts: list[list[float] | Parcel[list[float]]] = []
-        #: For each norm in the parts, its place in `values` and how often its chunk occurs.
-        self._places: list[tuple[int, int]] = []
-        self._batches: dict[object, dict[int, Tensor]] = defaultdict(dict)
+    def __init__(self, count: int, backends: Sequence[Backend], transfers: Transfers) -> None:
+        self._backends, self._transfers = backends, transfers
+        self._marks = np.zeros(count, np.uint8)
+        self._reason = ""
+        self._parts: list[Lengths] = []
+        #: For each part, the places of its norms, and how often their values occur.
+        self._places: list[tuple[Sequence[int], int]] = []
+
+    def add(self, places: Sequence[int], norms: Lengths, repeat: int = 1) -> None:
+        self._parts.append(norms)
+        self._places.append((places, repeat))
 
     def add_tensor(self, index: int, tensor: Tensor) -> None:
-        if _can_batch(tensor):
-            self._batches[tensor.device, tensor.dtype][index] = tensor
-            return
         try:
             found = elements(tensor)
             if isinstance(found, Unmeasured):
-                self.drop(index)
+                self.drop(index, found)
                 return
             for chunk, repeat in found.chunks():
                 self.add_chunk(index, chunk, repeat=repeat)
-        except RuntimeError:  # no memory left, or an op that the dtype or the device lacks
-            self.drop(index)
+        except RuntimeError as error:
+            self.drop(index, Unmeasured.after(error))
 
     def add_chunk(
         self, index: int, chunk: Tensor, minus: Tensor | None = None, *, repeat: int = 1
     ) -> None:
         """Both chunks are flat, and alike in size and dtype."""
-        span = span_of(chunk) if self._kernels else None
-        norms = span and calls.norms([*span, 0 if minus is None else address_of(minus)])
-        self._parts.append(portable.norm(chunk, minus) if norms is None else norms.tolist())
-        self._places.append((index, repeat))
+        answers = (backend.norm(chunk, minus) for backend in self._backends)
+        self.add([index], next(norm for norm in answers if norm is not None), repeat)
 
-    def drop(self, index: int) -> None:
-        self._values[index] = ABSENT
+    def drop(self, index: int | list[int], why: Unmeasured | None = None) -> None:
+        if why is None or not why.exists:
+            self._marks[index] = Mark.ABSENT
+        else:
+            self._marks[index], self._reason = Mark.UNKNOWN, self._reason or why.reason
 
     def finish(self) -> Pending[Norms]:
-        while self._batches:
-            _, batch = self._batches.popitem()
-            self._parts.append(portable.batched_norms(list(batch.values())))
-            self._places += [(index, 1) for index in batch]
         return self._transfers.combine(self._parts, self._added)
 
-    def _added(self, parts: list[list[float]]) -> Norms:
-        totals: list[float] = self._values.tolist()
-        for (index, repeat), norm in zip(self._places, chain(*parts), strict=True):
-            if totals[index] != ABSENT:
+    def _added(self, parts: list[Any]) -> Norms:
+        totals = [0.0] * len(self._marks)
+        for (places, repeat), norms in zip(self._places, parts, strict=True):
+            for index, norm in zip(places, map(float, norms), strict=True):
                 both = totals[index], norm * math.sqrt(repeat)
                 # hypot would let an infinity hide a NaN.
                 totals[index] = math.nan if math.isnan(sum(both)) else math.hypot(*both)
-        return np.array(totals)
-
-
-def _can_batch(tensor: Tensor) -> bool:
-    return (
-        tensor.device.type in _BATCHING_DEVICES
-        and tensor.dtype != torch.float64
-        and span_of(tensor, any_device=True) is not None
-        and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+        if not self._marks.any():
+            return Norms(np.array(totals))
+        return Norms(np.where(self._marks, 0.0, totals), self._marks, self._reason)

@@ -13,7 +13,7 @@ from typing import IO
 import torch
 from torch import Tensor
 
-from .spans import address_of
+from ..torch_api.tensors import address_of
 
 
 class Spill:

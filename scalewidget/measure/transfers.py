@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..torch_api.unseen import plain_ops
 from .results import Pending
-from .torch_private import plain_ops
 
 T = TypeVar("T")
 
@@ -34,12 +34,19 @@ class Transfers:
 
     def __init__(self) -> None:
         self._waiting: deque[tuple[Pending[Any], Sequence[Any], Callable[..., Any]]] = deque()
-        self._resolving = threading.Lock()
+        self._resolving = threading.RLock()
 
     def combine(self, parts: Sequence[Any], finish: Callable[[list[Any]], T]) -> Pending[T]:
         """`finish(parts)`, with each `Parcel` replaced by its content. At once if there is none."""
         if not any(isinstance(part, Parcel) for part in parts):
             return Pending(finish(list(parts)))
+        return self._later(parts, finish)
+
+    def marker(self) -> Pending[bool]:
+        """Is ready once all that has been asked for so far is."""
+        return self._later((), lambda _: True) if self._waiting else Pending(True)
+
+    def _later(self, parts: Sequence[Any], finish: Callable[[list[Any]], T]) -> Pending[T]:
         pending: Pending[T] = Pending()
         self._waiting.append((pending, parts, finish))
         return pending

@@ -124,6 +124,8 @@ class Encoder:
             "notices": trace.notices,
             "shards": self._shards(),
         }
+        if trace.peers:
+            detail["peers"] = trace.peers
         if trace.extras:
             detail["extras"] = traces.pack_extras(trace)
         yield Row("structure", trace.step, detail=traces.pack_structure(trace))
@@ -276,6 +278,7 @@ def read_trace(window: Window, at: int) -> tuple[Trace, dict[str, Shard]]:
         keep=typed(detail["keep"], bool),
         notices=all_typed(detail["notices"], str),
         extras=traces.unpack_extras(detail.get("extras", {})),
+        peers=all_typed(detail.get("peers", []), int),
     )
     return trace, _read_shards(detail["shards"])
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from scalewidget import ScaleWidget, Tracker
-from scalewidget.capture.autograd_walk import walk
+from scalewidget.capture.trace.autograd_walk import walk
 
 
 def fingerprints(labels, inputs):

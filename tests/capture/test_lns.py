@@ -19,7 +19,7 @@ from scalewidget import (
     make_autograd_graph,
     track_scales,
 )
-from scalewidget.measure import lns
+from scalewidget.measure.adapters import lns
 
 from ..compat.conftest import flat, read_events
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from scalewidget import Tracker
-from scalewidget.capture.recompute import UNFOLLOWED
+from scalewidget.capture.trace.recompute import UNFOLLOWED
 
 from .truth import Fn, assert_identical, assert_row, rows_of, state_of
 

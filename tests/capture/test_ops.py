@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from scalewidget import Tracker
-from scalewidget.capture import scribe
+from scalewidget.capture.trace import scribe
 
 from .truth import Fn, assert_row, assert_same_rows, batch, mlp, rows_of, train
 

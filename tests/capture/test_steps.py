@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from scalewidget import Tracker
-from scalewidget.capture import session
-from scalewidget.capture.budget import Budget
+from scalewidget.capture import training
+from scalewidget.capture.loop.budget import Budget
 from scalewidget.measure import Meter
 
 from .truth import Fn, assert_row, batch, close, mlp, norm, rows_of, series, train
@@ -23,7 +23,7 @@ def grads(module):
 @pytest.mark.parametrize("portable", [False, True])
 @pytest.mark.parametrize("micro_batches", [1, 3])
 def test_every_series(monkeypatch, portable, micro_batches):
-    monkeypatch.setattr(session, "Meter", lambda: Meter(portable=portable))
+    monkeypatch.setattr(training, "Meter", lambda: Meter(portable=portable))
     model = mlp()
     parts = {"": model.parameters, "2": model[2].parameters, "0.bias": lambda: [model[0].bias]}
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
@@ -60,7 +60,7 @@ def test_every_series(monkeypatch, portable, micro_batches):
 
 def test_one_copy_to_the_host_in_each_step(monkeypatch):
     copies, resolve = [], Meter.resolve
-    monkeypatch.setattr(session, "Meter", lambda: Meter(portable=True))
+    monkeypatch.setattr(training, "Meter", lambda: Meter(portable=True))
     model = mlp()
     tracker = Tracker(model, every=3)
     monkeypatch.setattr(Meter, "resolve", lambda self: (copies.append(1), resolve(self)))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from scalewidget import Observer, TensorboardWriter, Tracker
-from scalewidget.capture import intercept
+from scalewidget.torch_api import intercept
 
 from .conftest import flat, read_events
 
@@ -156,7 +156,7 @@ def test_odd_tensors_never_raise(tmp_path):
 
 def test_activation_logging_leaves_nothing_behind(tmp_path):
     gc.collect()
-    model, before = Net(), intercept._watchers
+    model, before = Net(), intercept.state.watchers
     for end in (TensorboardWriter.close, lambda _: None):
         writer = TensorboardWriter(tmp_path, histogram_interval=1)
         writer.enable_activation_logging(model)
@@ -165,10 +165,10 @@ def test_activation_logging_leaves_nothing_behind(tmp_path):
         assert b"scalewidget" not in saved.getvalue()
         with torch.no_grad():
             model.eval()(torch.ones(2, 3))
-        assert intercept._watchers != before
+        assert intercept.state.watchers != before
         end(writer)
         del writer
-        assert intercept._watchers == before
+        assert intercept.state.watchers == before
     assert read_events(tmp_path / "log/train") == ({}, {})
 
 

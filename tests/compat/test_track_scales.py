@@ -18,7 +18,7 @@ from scalewidget import (
     prune_selected_nodes,
     track_scales,
 )
-from scalewidget.capture import intercept
+from scalewidget.torch_api import intercept
 
 METRICS = {
     "mean_abs": "mean absolute value",
@@ -219,19 +219,19 @@ def test_a_tracker_on_the_same_model_is_not_disturbed():
 
 def test_nothing_stays_installed():
     gc.collect()
-    before, tracked = intercept._watchers, track_scales(Net())
+    before, tracked = intercept.state.watchers, track_scales(Net())
     tracked(*batch())[1].backward()
-    assert intercept._watchers == before
+    assert intercept.state.watchers == before
     with pytest.raises(IndexError):
         tracked(torch.tensor([99]), None)
     with torch.no_grad():
         tracked(*batch())
-    assert intercept._watchers == before
+    assert intercept.state.watchers == before
     _, loss = tracked(*batch())
     assert not torch.overrides._get_current_function_mode_stack()
-    assert intercept._watchers != before
+    assert intercept.state.watchers != before
     del tracked
-    assert intercept._watchers == before
+    assert intercept.state.watchers == before
     loss.backward()
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from scalewidget import Tracker
-from scalewidget.capture import replay
+from scalewidget.capture.rerun import holder
 
 from .models import Apply, around, mean_square, trained, where
 
@@ -128,7 +128,7 @@ def poisoned_at_five(step):
 
 
 def test_past_the_byte_cap_the_next_step_is_captured(monkeypatch):
-    monkeypatch.setattr(replay, "MAX_HELD_BYTES", 100)
+    monkeypatch.setattr(holder, "MAX_HELD_BYTES", 100)
     run = trained(around(torch.relu), 8, batch=poisoned_at_five, every=1000)
     (finding,) = run.findings()
     assert (finding.step, finding.op, run.captured_steps) == (5, None, [1, 6])

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from scalewidget.measure import WeightCopies, copies, spill
-from scalewidget.measure.norms import ABSENT
 
-from .truth import as_float64, close_to, true_norm
+from .truth import ABSENT, as_float64, close_to, true_norm
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 

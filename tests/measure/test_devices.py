@@ -1,7 +1,7 @@
 """The portable path as an accelerator would meet it: few waits, small temporaries, no float64."""
 
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -9,7 +9,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from scalewidget.measure import Meter, WeightCopies, norms, torch_private
+from scalewidget.measure import Meter, WeightCopies
+from scalewidget.measure.backends import foreach
+from scalewidget.torch_api import unseen
 
 from ..marks import needs_cuda
 from .truth import as_float64, assert_stats, close_to, true_norm
@@ -52,7 +54,7 @@ class Watch:
 
 @pytest.fixture
 def watch(monkeypatch):
-    monkeypatch.setattr(torch_private, "unobserved", nullcontext)
+    monkeypatch.setattr(unseen.unobserved, "_hide", lambda _: None)
     return Watch()
 
 
@@ -113,7 +115,7 @@ def test_a_permuted_tensor_is_not_copied(watch):
 
 
 def test_the_histogram_in_lanes(monkeypatch):
-    monkeypatch.setattr("scalewidget.measure.portable._CPU_LANES", 256)
+    monkeypatch.setattr("scalewidget.measure.backends.portable._CPU_LANES", 256)
     meter = Meter(portable=True)
     for n in (5, 256, 3000):
         x = torch.randn(n)
@@ -123,7 +125,7 @@ def test_the_histogram_in_lanes(monkeypatch):
 
 
 def test_norms_in_batches(monkeypatch):
-    monkeypatch.setattr(norms, "_BATCHING_DEVICES", ("cpu",))
+    monkeypatch.setattr(foreach, "_DEVICES", ("cpu",))
     x = torch.randn(50, 40)
     tensors = [x * 1e30, x.half(), x.double() * 1e200, x.t() * 1e-30, x[:, ::2], x / 0]
     meter = Meter(portable=True)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from scalewidget.measure import Meter
-from scalewidget.measure.cpu import compiler, threads
+from scalewidget.measure.backends.cpu import compiler, threads
 
 from .truth import as_float64, assert_stats, close_to, true_norm
 
@@ -76,7 +76,7 @@ def test_only_big_tensors_use_threads_and_no_more_than_torch(set_threads, monkey
 def test_torchs_own_threads_are_used_and_a_forked_child_does_not_hang():
     run("""
 import signal, warnings
-from scalewidget.measure.cpu.threads import _openmp_parallel
+from scalewidget.measure.backends.cpu.threads import _openmp_parallel
 assert _openmp_parallel() is not None
 torch.set_num_threads(2)
 x = torch.ones(10**6)

@@ -10,9 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 
 from scalewidget.measure import Unmeasured, WeightCopies, describe, is_measurable, unobserved
-from scalewidget.measure.norms import ABSENT
 
-from .truth import as_float64, assert_stats, close_to, true_norm
+from .truth import ABSENT, as_float64, assert_stats, close_to, true_norm
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 

@@ -8,9 +8,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from scalewidget.measure.norms import ABSENT
-
-from .truth import as_float64, assert_stats, close_to, true_norm
+from .truth import ABSENT, as_float64, assert_stats, close_to, true_norm
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float64]
 INTEGERS = {2: np.int16, 4: np.int32, 8: np.int64}

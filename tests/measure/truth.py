@@ -10,6 +10,9 @@ import pytest
 #: Two steps of float64's subnormals: no result can be closer than that.
 GRAIN = 1e-323
 
+#: A norm that is missing, as an item of `Norms`.
+ABSENT = None
+
 
 def as_float64(tensor):
     return tensor.detach().cpu().double().resolve_neg().flatten().clone().numpy()
@@ -45,6 +48,8 @@ def true_norm(x):
 
 
 def close_to(expected):
+    if isinstance(expected, list):
+        return [item if item is ABSENT else close_to(item) for item in expected]
     return pytest.approx(expected, rel=1e-5, abs=GRAIN, nan_ok=True)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from scalewidget import Run
-from scalewidget.capture.steps import trace_records
+from scalewidget.capture.instruments.activations import activation_rms
 from scalewidget.data.layout import Layout
 from scalewidget.data.records import Placement, Scalar, Shard, Vector
 from scalewidget.data.trace import Node, Trace
@@ -84,7 +84,7 @@ def test_ranks_that_run_different_ops_on_uneven_batches(tmp_path):
         stats = (stats_of(batches[rank]),) * len(nodes)
         trace = Trace(1, nodes, stats, (None,) * len(nodes), outputs={"m": len(nodes) - 1})
         own = Vector(1, "weight_norm", Layout((f"stage{rank}.w",)), np.array([3.0 + rank]))
-        write(tmp_path, [*trace_records(trace), own], Placement(rank, 2))
+        write(tmp_path, [trace, activation_rms(trace), own], Placement(rank, 2))
     run, rms = Run.load(tmp_path), np.sqrt(np.mean(np.concatenate(batches) ** 2))
     rows = run.scales().set_index("id")
     assert rows["numel"].to_dict() == {":input#0": 6, "m:neg#0": 6, "m:exp#0": 4}

@@ -1,6 +1,6 @@
 """The whole list. A model that fails stays on it."""
 
-from scalewidget.capture.recompute import UNFOLLOWED
+from scalewidget.capture.trace.recompute import UNFOLLOWED
 
 from . import media_models, other_models, text_models
 

@@ -1,0 +1,25 @@
+"""One file for each thing that is measured. Each subscribes to the step machine."""
+
+from ..loop.instrument import Instrument
+from .activations import Activations
+from .gradient_norms import GradientNorms
+from .losses import Losses
+from .model import ModelFacts
+from .optimizers import Optimizers
+from .resuming import Resuming
+from .system import System
+from .updates import UpdateRatios
+from .weight_norms import WeightNorms
+
+#: Each hook is called in this order.
+INSTRUMENTS: list[type[Instrument]] = [
+    Resuming,
+    ModelFacts,
+    Losses,
+    GradientNorms,
+    Optimizers,
+    UpdateRatios,
+    WeightNorms,
+    Activations,
+    System,
+]

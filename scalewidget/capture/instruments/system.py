@@ -1,0 +1,51 @@
+"""`system/batch_size`, `system/step_time` and `system/memory`, on captured steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from ...data.records import Scalar
+from ...torch_api.intercept import Call
+from ..loop.instrument import Instrument
+from ..loop.step import Pass, Step, Update
+from ..values import tensors_in
+
+
+class System(Instrument):
+    _batch_size = 0
+
+    def pass_began(self, step: Step, pass_: Pass, call: Call) -> None:
+        if step.recording and pass_.training:
+            sized = [t for t in tensors_in((call.args, call.kwargs)) if t.ndim and not t.is_nested]
+            pass_.batch_size = len(sized[0]) if sized else 0
+
+    def passes_closed(self, step: Step, update: Update) -> None:
+        if (
+            step.trace
+            and step.trace.peers
+            and self.context.data.placement.rank != step.trace.peers[0]
+        ):
+            self._batch_size = 0  # the ranks' sizes are added up, and another has this same batch
+        elif step.recorded:  # the batch of the first pass in each micro-batch, added up
+            passes = sorted(step.passes, key=lambda pass_: -pass_.serial)
+            self._batch_size = sum({p.micro_batch: p.batch_size for p in passes}.values())
+
+    def step_ended(self, step: Step) -> None:
+        if step.captured:
+            step.results[self] = self._batch_size, _memory(self.tree.devices)
+
+    def records(self, step: Step) -> Iterator[Scalar]:
+        batch_size, memory = step.results[self]
+        facts = {"batch_size": batch_size, "step_time": step.seconds, "memory": memory}
+        return (Scalar(step.number, f"system/{name}", v) for name, v in facts.items() if v)
+
+
+def _memory(devices: set[torch.device]) -> int:
+    """Bytes that torch has reserved on the model's accelerators, else the process's own."""
+    if not devices:
+        return psutil.Process().memory_info().rss
+    readers = ((getattr(torch.get_device_module(d), "memory_reserved", None), d) for d in devices)
+    return sum(read(device) for read, device in readers if read)

@@ -1,0 +1,1 @@
+"""Follows the training loop: `session` turns torch's calls into events for one `machine`."""

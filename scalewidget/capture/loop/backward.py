@@ -1,0 +1,50 @@
+"""Tells from the parameters' `.grad` what a backward pass did, and what was done before it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ...torch_api.distributed import in_process_group
+from ...torch_api.tensors import version_of
+from .instrument import Context
+
+_Signature = list[tuple[int, int | None] | None]
+
+
+class GradientWatch:
+    def __init__(self, context: Context) -> None:
+        self._tree, self._meter = context.tree, context.meter
+        self._before: _Signature = []
+        #: What the latest backward pass to reach the model left, and whether that was a change.
+        self._left: _Signature = []
+        self.left_gradients = False
+
+    def begin(self, parameters: Sequence[Tensor], after_another: bool) -> bool:
+        """Returns whether the step's earlier backward passes have left nothing for an optimizer."""
+        gradients = [parameter.grad for parameter in parameters]
+        self._before = _signature(gradients)
+        if not after_another:
+            return False
+        if not self.left_gradients:  # unless they went to shards, or to untracked parameters
+            return not in_process_group() and not self._tree.untracked
+        if self._before == self._left:
+            return False
+        if not any(self._before):
+            return True
+        norms = self._meter.norms(gradients)
+        return norms.ready and not norms.value.reason and not norms.value.values.max() > 0
+
+    def end(self, gradients: Sequence[Tensor | None], reached: bool) -> bool:
+        """Returns whether it reached the model, as was known already or as the gradients show."""
+        left = _signature(gradients)
+        if changed := left != self._before:
+            reached = True
+        if reached:
+            self._left, self.left_gradients = left, changed
+        return reached
+
+
+def _signature(gradients: Sequence[Tensor | None]) -> _Signature:
+    return [None if g is None else (id(g), version_of(g)) for g in gradients]

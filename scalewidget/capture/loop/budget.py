@@ -1,0 +1,114 @@
+"""Decides which steps to capture in full, from what tracking is measured to cost."""
+
+from __future__ import annotations
+
+import math
+import time
+
+#: The share of step time that tracking aims to stay inside.
+BUDGET = 0.02
+#: Norms are never skipped, and may use the budget up. Captures then still get this fraction of
+#: what the norms cost, up to the budget.
+CAPTURE_FLOOR = 0.25
+#: A step that a scaler skips shows no real gradients, so the next is captured too: this often.
+MAX_RETRIES = 16
+_MEMORY = 50  # steps
+
+
+class Budget:
+    def __init__(self, every: int | None) -> None:
+        self._every = every
+        #: Our own seconds since the last step ended.
+        self.spent = 0.0
+        #: Whether the coming step must be captured, whatever that costs.
+        self.urgent = False
+        self._since = time.perf_counter()
+        self._step_time = _Average()
+        self._step_cost = _Average()
+        self._capture_cost = 0.0
+        self._skips = 0
+        self._next_capture: float = 0
+        self._last_capture: int | None = None
+
+    @property
+    def interval(self) -> int | None:
+        """Steps from one capture to the next; None until it is known."""
+        if self._every or not self._step_time.value:
+            return self._every
+        usual = self._step_cost.value / self._step_time.value
+        share = max(BUDGET - usual, min(CAPTURE_FLOOR * usual, BUDGET))
+        return max(math.ceil(self._capture_extra / (share * self._step_time.value)), 1)
+
+    @property
+    def step_seconds(self) -> float:
+        """How long the user's part of a step takes; 0 until it is known."""
+        return self._step_time.value
+
+    @property
+    def overhead(self) -> float | None:
+        """Our cost as a share of step time, with a capture spread over its interval."""
+        if not self._step_time.value:
+            return None
+        cost = self._step_cost.value + self._capture_extra / (self.interval or 1)
+        return cost / self._step_time.value
+
+    @property
+    def _capture_extra(self) -> float:
+        return max(self._capture_cost - self._step_cost.value, 0.0)
+
+    def start(self) -> None:
+        """The time from here to `stop` is ours."""
+        self._since = time.perf_counter()
+
+    def stop(self) -> None:
+        since, self._since = self._since, time.perf_counter()
+        self.spent += self._since - since
+
+    def due(self, step: int) -> bool:
+        if self.urgent:
+            return True
+        if self._every and self._last_capture is not None:
+            return step % self._every == 0
+        return step >= self._next_capture or 0 < self._skips <= MAX_RETRIES
+
+    def note_skipped(self, skipped: bool) -> None:
+        """For each captured step."""
+        self._skips = self._skips + 1 if skipped else 0
+
+    def end_step(self, step: int, elapsed: float, captured: bool, asynchronous: bool) -> float:
+        """Takes a step's wall time, and returns the part that was the user's.
+
+        On an `asynchronous` device our kernels run after our handlers have returned, so there a
+        capture is also charged with all the time by which it outlasted a usual step.
+        """
+        self.stop()
+        cost, self.spent = self.spent, 0.0
+        if captured and asynchronous and self._step_cost.value:
+            cost = max(cost, elapsed - self._step_time.value)
+        users = max(elapsed - cost, 0.0)
+        self._step_time.add(users)
+        if captured:
+            self._capture_cost, self._last_capture = cost, step
+        else:
+            self._step_cost.add(cost)
+        if self._last_capture is not None:
+            # A first step is slow, so it says little of the interval until a usual one has run.
+            known = self._step_cost.count > 0
+            self._next_capture = self._last_capture + (self.interval or 1) if known else math.inf
+        return users
+
+
+class _Average:
+    """A moving average that a slow first step, or a pause between cells, doesn't distort."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self.count = 0
+
+    def add(self, sample: float) -> None:
+        self.count += 1
+        if self.count <= 2 or not self.value:
+            self.value = min(sample, self.value or sample)
+        else:
+            sample = min(sample, self.value * _MEMORY)
+            self.value += (sample - self.value) / min(self.count - 1, _MEMORY)

@@ -1,0 +1,221 @@
+"""Holds what it takes to run a step's passes again, in case the step turns out bad."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...measure.adapters import is_readable
+from ...measure.memory import PLAIN
+from ...torch_api.distributed import in_process_group
+from ...torch_api.dynamo import uncompiled
+from ...torch_api.intercept import Call
+from ...torch_api.tensors import version_of
+from ...torch_api.unseen import no_dispatch
+from ..loop.instrument import Context, Instrument
+from ..loop.step import MAX_MICRO_BATCHES, Pass, Step, Update
+from ..values import copied_call, tensors_in
+from .state import RandomState, Unreplayable, is_constant
+
+#: Inputs and output gradients held for one step. Past it the step can't be replayed.
+MAX_HELD_BYTES = 512 * 2**20
+#: Outputs held for one step, to tell a fault of the loss from one of the model that doesn't recur.
+MAX_OUTPUT_BYTES = 64 * 2**20
+#: A pass's inputs are copied up to this size, plus this much for each second that a step takes,
+#: which costs it under 1%. Larger ones are borrowed.
+COPIED_BYTES, COPIED_BYTES_A_SECOND = 2**18, 2**24
+_SMALL_BYTES = 2**14
+
+
+class Borrowed(NamedTuple):
+    """An input that is too large to copy, and enough of it to tell whether it has changed."""
+
+    values: Any
+    version: int | None
+    sample: Any
+
+    @classmethod
+    def of(cls, values: Any) -> Borrowed:
+        version = version_of(values) if isinstance(values, Tensor) else None
+        return cls(values, version, _sample(values))
+
+    @property
+    def intact(self) -> bool:
+        values = self.values
+        if isinstance(values, Tensor) and (
+            version_of(values) != self.version or not is_readable(values)
+        ):
+            return False
+        now = _sample(values)  # a write through numpy or `.data` leaves the version as it was
+        return bool(((now == self.sample) | ((now != now) & (self.sample != self.sample))).all())
+
+
+def _sample(values: Any) -> Any:
+    if isinstance(values, Tensor) and not _is_plain(values):
+        return np.zeros(0)
+    along = round(256 ** (1 / max(values.ndim, 1)))
+    sample = values[tuple(slice(None, None, max(size // along, 1)) for size in values.shape)]
+    return sample.clone() if isinstance(sample, Tensor) else sample.copy()
+
+
+@dataclass(eq=False, slots=True)
+class HeldCall:
+    training: bool
+    random: RandomState
+    autocast: dict[str, torch.dtype]
+    #: Its tensors are leaves, which require a gradient if the real ones did.
+    arguments: tuple[tuple, dict] = ((), {})
+    borrowed: list[Borrowed] = field(default_factory=list)
+    #: By output: what backward brought.
+    gradients: dict[int, Tensor] = field(default_factory=dict)
+    #: By output: its values, which share its memory, and the version that they had.
+    outputs: dict[int, tuple[Tensor, int | None]] = field(default_factory=dict)
+    bytes: int = 0
+    output_bytes: int = 0
+
+    def reached_outputs(self) -> dict[int, Tensor]:
+        """Those that backward went through, and that nothing has overwritten since."""
+        return {
+            position: values
+            for position, (values, version) in self.outputs.items()
+            if position in self.gradients and version_of(values) == version and is_readable(values)
+        }
+
+
+class Holder(Instrument):
+    """It gives each training pass either a `held` call or an `obstacle`."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        #: Weakly: a pass dies with its graph, if no backward has come.
+        self._passes: list[weakref.ref[Pass]] = []
+        self._bytes = self._output_bytes = 0
+        #: Why nothing more is held in this step.
+        self._full = ""
+
+    def pass_began(self, step: Step, pass_: Pass, call: Call) -> None:
+        if not pass_.training:
+            return
+        pass_.obstacle = self._full or self._obstacle(pass_, call)
+        if pass_.obstacle:
+            return
+        devices = self.tree.devices
+        kinds = {"cpu", *(device.type for device in devices)}
+        autocast = {k: torch.get_autocast_dtype(k) for k in kinds if torch.is_autocast_enabled(k)}
+        held = HeldCall(call.module.training, RandomState(devices), autocast)
+        room = COPIED_BYTES + COPIED_BYTES_A_SECOND * self.context.budget.step_seconds
+        try:
+            with no_dispatch():
+                held.arguments = copied_call(call.args, call.kwargs, lambda v: _hold(v, held, room))
+        except Unreplayable as why:
+            pass_.obstacle = str(why)
+        except Exception as error:  # an unusual container, or no memory left
+            pass_.obstacle = f"its batch could not be copied ({type(error).__name__}: {error})"
+        else:
+            self._passes.append(weakref.ref(pass_))
+            pass_.held = held
+            self._count(held.bytes)
+
+    def pass_ended(self, step: Step, pass_: Pass, output: Any) -> None:
+        """The model's own loss tells as much as its other outputs, which are then not held."""
+        if (held := pass_.held) is None:
+            return
+        for position, tensor in enumerate(tensors_in(output)):
+            if not (tensor.requires_grad and tensor.is_floating_point() and _is_plain(tensor)):
+                continue
+            wanted = pass_.loss is None or tensor.numel() == 1
+            if wanted and self._output_bytes + tensor.nbytes <= MAX_OUTPUT_BYTES:
+                self._output_bytes += tensor.nbytes
+                held.output_bytes += tensor.nbytes
+                with no_dispatch():
+                    held.outputs[position] = tensor.detach(), version_of(tensor)
+
+    def output_reached(self, step: Step, pass_: Pass, position: int, gradient: Tensor) -> None:
+        if (held := pass_.held) is None:
+            return
+        if position in held.gradients:
+            pass_.held, pass_.obstacle = (
+                None,
+                "backward ran more than once through one forward pass",
+            )
+        elif gradient.requires_grad:
+            pass_.held, pass_.obstacle = None, "backward built a graph of its own"
+        else:
+            held.gradients[position] = gradient
+            held.bytes += (size := gradient.numel() * gradient.element_size())
+            self._count(size)
+
+    def passes_closed(self, step: Step, update: Update) -> None:
+        self.reset(step)
+
+    def reset(self, step: Step) -> None:
+        self._let_go("an exception cut the step short")
+        self._full = ""
+
+    def _obstacle(self, pass_: Pass, call: Call) -> str:
+        if not self.context.replay:
+            return "replay=False was given"
+        if in_process_group():
+            return "training is distributed"
+        if (
+            call.compiled
+            or self.tree.compiled_in_place
+            or uncompiled(call.module) is not call.module
+        ):
+            return "the model is compiled"
+        if not torch.is_grad_enabled():
+            return "a checkpoint wraps the model from outside"
+        return "its passes were being recorded" if pass_.recorded else ""
+
+    def _count(self, size: int) -> None:
+        self._bytes += size
+        count = len(self._passes)
+        if self._bytes > MAX_HELD_BYTES or (count > 1 and not count & (count - 1)):
+            live = [pass_ for ref in self._passes if (pass_ := ref()) and pass_.held]
+            self._passes = list(map(weakref.ref, live))
+            self._bytes = sum(pass_.held.bytes for pass_ in live if pass_.held)
+            self._output_bytes = sum(pass_.held.output_bytes for pass_ in live if pass_.held)
+        if self._bytes > MAX_HELD_BYTES:
+            self._let_go(f"its inputs and output gradients take over {MAX_HELD_BYTES >> 20} MiB")
+        elif len(self._passes) > MAX_MICRO_BATCHES:
+            self._let_go(f"it has over {MAX_MICRO_BATCHES:,} model calls")
+
+    def _let_go(self, why: str) -> None:
+        for ref in self._passes:
+            if (pass_ := ref()) is not None:
+                pass_.held, pass_.obstacle = None, pass_.obstacle or why
+        self._passes, self._full = [], why
+        self._bytes = self._output_bytes = 0
+
+
+def _is_plain(tensor: Any) -> bool:
+    return type(tensor) in PLAIN and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _hold(value: Any, held: HeldCall, room: float) -> Any:
+    """A copy if there is room for it, since the loop may refill one tensor for each micro-batch."""
+    size = held.bytes
+    if type(value) in PLAIN:
+        if not is_readable(value):
+            raise Unreplayable("the memory of one of its inputs had been freed")
+        kept = value.detach()
+        held.bytes += value.numel() * value.element_size()
+    elif type(value) is np.ndarray and value.dtype != object:
+        kept = value
+        held.bytes += value.nbytes
+    elif is_constant(value):
+        return value
+    else:
+        raise Unreplayable(
+            f"the model was given a {type(value).__name__}, which a replay could change"
+        )
+    if held.bytes <= room or held.bytes - size <= _SMALL_BYTES:
+        kept = kept.clone() if isinstance(kept, Tensor) else kept.copy()
+    else:
+        held.borrowed.append(Borrowed.of(kept))
+    return kept.requires_grad_() if getattr(value, "requires_grad", False) else kept

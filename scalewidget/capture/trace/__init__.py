@@ -1,0 +1,1 @@
+"""Records a captured step: every op, its gradient, and the autograd graph."""

@@ -1,0 +1,211 @@
+"""A recorder's rows to a `Trace`: chooses the rows, names them, and merges the micro-batches."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from ...data.graph import Graph
+from ...data.stats import Stats, merge
+from ...data.trace import LOSS_MODULE, Node, Origin, Trace
+from ...measure import Pending, Unmeasured
+from .rows import Call, Pass, Row
+from .source_lines import source_at
+
+UNWRITTEN = "Uninitialised memory, at least in part, so not measured."
+
+
+@dataclass
+class Recording:
+    rows: list[Row]
+    named: dict[str, Row]
+    passes: list[Pass] = field(default_factory=list)
+    roots: list[Row] = field(default_factory=list)
+    graph: Graph | None = None
+    graph_rows: list[Row | None] = field(default_factory=list)
+    #: Backward passes so far, and how many of them no longer count.
+    micro_batches: int = 0
+    discarded: int = 0
+    scale: Pending[float] | None = None
+    cut: bool = False
+    notices: dict[str, None] = field(default_factory=dict)
+
+    def discard_micro_batches(self) -> None:
+        self.discarded = self.micro_batches
+        self.roots, self.graph = [], None
+        for row in self.named.values():
+            row.bwd = []
+
+
+def assemble(
+    recording: Recording,
+    step: int,
+    origin: Origin,
+    modules: Mapping[str, str],
+    peers: tuple[int, ...],
+) -> Trace:
+    rows = _in_order(_relevant(recording), recording.named)
+    homes = _homes(recording.passes)
+    index: dict[Row, int] = {}
+    carried: dict[Row, tuple[int, ...]] = {}  # what a row that isn't shown passes on
+    by_id: dict[str, int] = {}
+    nodes: list[Node] = []
+    merged: list[list[Row]] = []
+    numbers: dict[Call, int] = {}
+    counts: Counter[tuple[int, str, str]] = Counter()
+
+    def indices(producers: Iterable[Row]) -> tuple[int, ...]:
+        found = ((index[p],) if p in index else carried.get(p, ()) for p in producers)
+        return tuple(dict.fromkeys(i for group in found for i in group))
+
+    for row in rows:
+        call = row.call
+        module = homes[call.within] if call.module is None else call.module
+        if not row.name and call not in numbers:
+            key = call.within.micro_batch, module, call.op
+            numbers[call] = counts[key]
+            counts[key] += 1
+        if not row.shown:
+            carried[row] = indices(row.producers)
+            continue
+        suffix = f"[{row.position}]" if call.outputs > 1 else ""
+        id_ = row.name or f"{module}:{call.op}#{numbers[call]}{suffix}"
+        if id_ not in by_id:
+            by_id[id_] = len(nodes)
+            nodes.append(_node(row, id_, module, indices(row.producers)))
+            merged.append([])
+        index[row] = by_id[id_]
+        merged[index[row]].append(row)
+
+    kept = {row.call.within for row in rows if not row.name}
+    outputs = {
+        path: index[row]
+        for done in recording.passes
+        if done in kept
+        for path, row in done.outputs.items()
+        if row in index
+    }
+    return Trace(
+        step=step,
+        nodes=tuple(nodes),
+        fwd=tuple(map(_forward, merged)),
+        bwd=tuple(map(_backward, merged)),
+        modules=modules,
+        outputs=outputs,
+        roots=indices(recording.roots),
+        graph=_graph(recording, index, nodes),
+        origin=origin,
+        loss_scale=recording.scale.value if recording.scale else 1.0,
+        notices=tuple(recording.notices),
+        peers=peers,
+        extras={n.id: e for n, same in zip(nodes, merged, strict=True) if (e := _extras(same))},
+    )
+
+
+def _relevant(recording: Recording) -> list[Row]:
+    """Leaves out passes that led to no loss, and ops after a pass that didn't either."""
+    rows = [
+        row
+        for row in recording.rows
+        if not row.name and row.call.within.micro_batch >= recording.discarded
+    ]
+    needed = {*recording.roots, *(row for row in rows if row.bwd)}
+    for row in reversed(rows):
+        if row in needed:
+            needed.update(row.producers)
+    passes = {row.call.within for row in needed if row.kind == "activation"}
+
+    def relevant(row: Row) -> bool:
+        if row.call.within.explicit or row in needed:
+            return True
+        return row.call.module is not None and (row.call.within in passes or not passes)
+
+    return list(filter(relevant, rows))
+
+
+def _in_order(rows: list[Row], named: Mapping[str, Row]) -> list[Row]:
+    """Puts each parameter and buffer just before its first reader; unread parameters go last."""
+    order: dict[Row, None] = {}
+    for row in rows:
+        order.update(dict.fromkeys(producer for producer in row.producers if producer.name))
+        order[row] = None
+    order.update(dict.fromkeys(row for row in named.values() if row.kind == "parameter"))
+    return list(order)
+
+
+def _homes(passes: list[Pass]) -> dict[Pass, str]:
+    """The module of the ops after each pass.
+
+    Ops between two calls of submodules stand in for a root `forward` that never ran.
+    """
+    homes = dict.fromkeys(passes, LOSS_MODULE)
+    for done, following in pairwise(passes):
+        same_batch = done.micro_batch == following.micro_batch
+        if same_batch and (done.path or not done.outputs):
+            homes[done] = ""
+    return homes
+
+
+def _node(row: Row, id_: str, module: str, producers: tuple[int, ...]) -> Node:
+    note, gradient = UNWRITTEN * row.unwritten, row.bwd[0].measurement.value if row.bwd else None
+    if row.fwd and isinstance(row.fwd.value, Unmeasured):
+        note = row.fwd.value.reason
+    elif isinstance(gradient, Unmeasured):
+        note = f"Its gradient is not measured. {gradient.reason}"
+    return Node(
+        id=id_,
+        module=module,
+        op=row.call.op,
+        kind=row.kind,
+        shape=row.shape,
+        dtype=row.dtype,
+        producers=producers,
+        requires_grad=row.requires_grad,
+        view=row.view and bool(row.producers) and row.producers[0].shown,
+        label=row.label,
+        indirect=not all(producer.shown for producer in row.producers),
+        source=row.call.line and source_at(*row.call.line),
+        note=note,
+    )
+
+
+def _forward(rows: list[Row]) -> Stats | None:
+    parts = [row.fwd.value for row in rows if row.fwd]
+    measured = [part for part in parts if isinstance(part, Stats)]
+    return merge(measured) if measured else None
+
+
+def _backward(rows: list[Row]) -> Stats | None:
+    parts = [
+        stats.divided_by(scale.value) if scale and scale.value > 0 else stats
+        for row in rows
+        for measurement, scale in row.bwd
+        if isinstance(stats := measurement.value, Stats)
+    ]
+    return merge(parts) if parts else None
+
+
+def _extras(rows: list[Row]) -> dict[str, tuple[float, ...]]:
+    """The values of each micro-batch, one after the other."""
+    found: dict[str, tuple[float, ...]] = {}
+    for row in rows:
+        for name, extra in row.extras.items() if row.extras else ():
+            found[name] = (*found.get(name, ()), *np.ravel(extra.value).astype(float).tolist())
+    return found
+
+
+def _graph(recording: Recording, index: Mapping[Row, int], nodes: list[Node]) -> Graph:
+    if recording.graph is None:
+        return Graph()
+    located = []
+    for node, row in zip(recording.graph.nodes, recording.graph_rows, strict=True):
+        at = None if row is None else index.get(row)
+        label = node.label
+        if node.kind == "leaf" and at is not None:
+            label = nodes[at].label or nodes[at].id
+        located.append(replace(node, row=at, label=label))
+    return Graph(tuple(located), recording.graph.edges)

@@ -1,0 +1,74 @@
+"""The mutable rows that a recorder fills in while a step runs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+from ...data.stats import Stats
+from ...data.trace import Kind
+from ...measure import Pending, Unmeasured
+from ...measure.adapters.encoded import Encoding
+
+Measurement = Pending[Stats | Unmeasured]
+
+
+class Gradient(NamedTuple):
+    measurement: Measurement
+    #: The loss scale that it carries, if any.
+    scale: Pending[float] | None
+
+
+@dataclass(slots=True, eq=False)
+class Pass:
+    """One outermost call of a module of the model, and the ops that follow it."""
+
+    path: str
+    #: The number of backward passes before it in this step.
+    micro_batch: int
+    #: Asked for by the user, so kept whether or not it leads to a loss.
+    explicit: bool = False
+    outputs: dict[str, Row] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    """One op. Its rows are its floating-point outputs."""
+
+    op: str
+    #: None after the pass has returned.
+    module: str | None
+    within: Pass
+    line: tuple[CodeType, int] | None = None
+    outputs: int = 1
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    call: Call
+    kind: Kind
+    shape: tuple[int, ...]
+    dtype: str
+    #: A parameter's or a buffer's name, which is its id.
+    name: str = ""
+    label: str = ""
+    #: Its place among its op's outputs.
+    position: int = 0
+    producers: list[Row] = field(default_factory=list)
+    consumers: int = 0
+    requires_grad: bool = False
+    #: Shares its first producer's memory.
+    alias: bool = False
+    view: bool = False
+    #: False if `include` or `exclude` leave it out: it then only carries connections.
+    shown: bool = True
+    hooked: bool = False
+    #: Its memory may be uninitialised, so it is measured only if an op computes with it.
+    unwritten: bool = False
+    #: If it holds codes for other numbers. Its gradient then does too.
+    encoding: Encoding | None = None
+    fwd: Measurement | None = None
+    #: What instruments measured of its op, by name.
+    extras: dict[str, Pending] | None = None
+    bwd: list[Gradient] = field(default_factory=list)

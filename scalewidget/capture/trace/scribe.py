@@ -1,0 +1,146 @@
+"""Decides which ops, inputs and outputs get rows, and has the tape write them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...measure import is_measurable
+from ...torch_api.autograd import next_sequence
+from ...torch_api.dynamo import uncompiled
+from ...torch_api.unseen import shielded
+from ..loop.instrument import OpCall
+from ..values import named_tensors, tensors_in
+from .assemble import Recording
+from .ops import Op, calling_line, operands
+from .recompute import Recomputation
+from .rows import Call, Pass, Row
+from .tape import Tape
+
+#: Tensors in one micro-batch, and in a whole step, past which the trace is cut.
+MAX_TENSORS = 30_000
+MAX_STEP_TENSORS = 300_000
+
+
+class Scribe:
+    def __init__(
+        self,
+        tape: Tape,
+        recording: Recording,
+        recomputation: Recomputation,
+        guard: Callable[..., Any],
+        on_op: Sequence[Callable],
+    ) -> None:
+        self._tape, self._recording, self._recomputation = tape, recording, recomputation
+        self._guard, self._on_op = guard, on_op
+        self.within = Pass("", 0)
+        #: The innermost module of the model that is running, and its path. None between passes.
+        self.module: nn.Module | None = None
+        self.path: str | None = None
+        #: Whether ops between passes get rows even if they have nothing to do with the model.
+        self.everything = False
+        #: Called with a tensor that an op is about to overwrite.
+        self.before_write: Callable[[Tensor], None] | None = None
+        self.next_micro_batch()
+
+    def next_micro_batch(self) -> None:
+        self._limit = min(len(self._tape.rows) + MAX_TENSORS, MAX_STEP_TENSORS)
+
+    def inputs(self, module: nn.Module, args: tuple, kwargs: dict) -> None:
+        try:
+            signature = inspect.signature(uncompiled(module).forward)
+            arguments = dict(signature.bind(*args, **kwargs).arguments)
+        except (TypeError, ValueError, RuntimeError):
+            arguments = {"args": args, **kwargs}
+        at = Call("input", self.path, self.within)
+        for label, tensor in (t for name, v in arguments.items() for t in named_tensors(v, name)):
+            if is_measurable(tensor) and self._has_room():
+                self._tape.row_for(tensor, at, module, label.removeprefix("kwargs."))
+
+    def outputs(self, output: Any) -> None:
+        if self.path is None or not self._has_room():
+            return
+        at = Call("", self.path, self.within)
+        rows = []
+        for tensor in _floats(tensors_in(output)):
+            rows.append(row := self._tape.row_for(tensor, at, self.module))
+            if row.unwritten and tensor.requires_grad:  # a result, and no cache with room to spare
+                self._tape.fill(row, tensor)
+        if rows:  # a loss that comes with the real output doesn't stand for the module
+            self.within.outputs[self.path] = next((row for row in rows if row.shape), rows[0])
+
+    def run(self, op: Op, func: Callable, args: tuple, kwargs: dict) -> Any:
+        """The op mode's handler."""
+        __tracebackhide__ = True
+        op, producers = op.given(kwargs), None
+        inputs = operands(
+            (*args, *(v for k, v in kwargs.items() if k != "out")) if kwargs else args
+        )
+        if self.before_write is not None:
+            for target in op.targets(inputs, args, kwargs):
+                shielded(self.before_write, target)  # which may refuse the op
+        if op.in_place:  # its target must be measured before it changes
+            producers = self._guard(self._read_target, op, inputs)
+        sequence = next_sequence()
+        output = func(*args, **kwargs)
+        rows = self._guard(self.record, op, inputs, producers, op.written(args, output), sequence)
+        if rows and self._on_op and rows[0].shown:
+            self._guard(self._add_extras, rows[0], OpCall(op.name, func, args, kwargs, output))
+        return output
+
+    def record(
+        self, op: Op, inputs: list[Tensor], producers: list[Row] | None, output: Any, sequence: int
+    ) -> list[Row]:
+        outputs = operands([output])
+        if not any(map(is_measurable, outputs)):
+            return []
+        floats = _floats(inputs)
+        if producers is None and not self._wanted(floats):
+            return []
+        call, nodes = self._call(op), range(sequence, next_sequence())
+        if producers is None:
+            producers = self._tape.producers(op, floats, call, self.module)
+        rows = self._tape.add(op, call, floats, producers, outputs, nodes)
+        if not torch.is_grad_enabled():
+            self._recomputation.note(sequence, rows)
+        return rows
+
+    def _add_extras(self, row: Row, call: OpCall) -> None:
+        row.extras = {name: v for hook in self._on_op for name, v in (hook(call) or {}).items()}
+
+    def _read_target(self, op: Op, inputs: list[Tensor]) -> list[Row] | None:
+        if not self._wanted(floats := _floats(inputs)):
+            return None
+        return self._tape.producers(op, floats, self._call(op), self.module)
+
+    def _wanted(self, floats: list[Tensor]) -> bool:
+        if not self.everything and self.path is None:
+            # Between a pass and its backward, only what may lead to the loss is of interest.
+            tape = self._tape
+            if not any(
+                torch.is_grad_enabled() if tape.is_parameter(t) else tape.find(t) for t in floats
+            ):
+                return False
+        return self._has_room()
+
+    def _has_room(self) -> bool:
+        if len(self._tape.rows) < self._limit:
+            return True
+        self._recording.cut = True
+        notice = (
+            f"The trace was cut at its limit of {MAX_TENSORS:,} tensors in a pass "
+            f"({MAX_STEP_TENSORS:,} in a step). Use a shorter input to see it all."
+        )
+        self._recording.notices[notice] = None
+        return False
+
+    def _call(self, op: Op) -> Call:
+        return Call(op.name, self.path, self.within, calling_line())
+
+
+def _floats(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor for tensor in tensors if is_measurable(tensor)]

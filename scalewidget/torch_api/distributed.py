@@ -1,0 +1,65 @@
+"""DTensor and FSDP, recognised without importing them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def local_shard(tensor: Tensor) -> Tensor | None:
+    """A DTensor's own part, else None. `to_local()` would add a node to the autograd graph."""
+    module = sys.modules.get("torch.distributed.tensor")
+    if module is not None and isinstance(tensor, getattr(module, "DTensor", ())):
+        return tensor._local_tensor  # type: ignore[attr-defined]
+    return None
+
+
+def is_fully_sharded(module: nn.Module) -> bool:
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def shards_behind(modules: Iterable[Any]) -> dict[int, Tensor]:
+    """FSDP's true parameters, by the id of the gathered copy that stands in while a module runs.
+
+    Only they have the gradients, and the optimizer knows no others.
+    """
+    if "torch.distributed.fsdp" not in sys.modules or not in_process_group():
+        return {}
+    return {
+        id(held._module_info.module._parameters[held._module_info.param_name]): held.sharded_param
+        for module in filter(is_fully_sharded, modules)
+        for group in module._get_fsdp_state()._fsdp_param_groups
+        for held in group.fsdp_params
+    }
+
+
+def ranks_holding(tensor: Any) -> tuple[int, ...]:
+    """The ranks that a DTensor is spread over, or copied to. Empty for any other tensor."""
+    is_dtensor = local_shard(tensor) is not None
+    return tuple(sorted(tensor.device_mesh.mesh.flatten().tolist())) if is_dtensor else ()
+
+
+def gave_summand(node: Any) -> bool:
+    """Whether an autograd node is that of `to_local()`, called on a Partial DTensor."""
+    spec = getattr(node, "dtensor_spec", None)
+    return spec is not None and bool(pending_reductions(spec))
+
+
+def pending_reductions(tensor: Any) -> list[tuple[str, int]]:
+    """What must still be done to give a DTensor's values, such as "sum", and over how many ranks.
+
+    A subclass of `Partial`, as for a norm, is named by its class: its `reduce_op` is not the whole.
+    """
+    return [
+        (how.reduce_op if type(how).__name__ == "Partial" else type(how).__name__, ranks)
+        for how, ranks in zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+        if how.is_partial() and ranks > 1
+    ]

@@ -1,0 +1,268 @@
+"""Tells watchers of module calls, backward passes and optimizer steps.
+
+Module calls, `backward` and `GradScaler` are wrapped at class level; optimizers get torch's
+global hooks. Wrapping beats module hooks here: nothing is stored on the model, so it pickles and
+copies as before; keyword arguments are visible; a `KeyboardInterrupt` is heard of; and
+`torch.compile` neither traces the wrapper nor warns. The last watcher to leave restores it all.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Container
+from types import FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .dynamo import eager, in_compiled_region, never_compile, uncompiled
+from .patches import Patch, is_torchs_own, lasting
+from .undo import Undo
+
+
+class Call:
+    """One call of a module, or of `backward`, whose `args` are then its roots."""
+
+    __slots__ = ("args", "compiled", "kwargs", "module", "notes")
+
+    @never_compile
+    def __init__(self, args: Any, kwargs: dict, module: Any = None, compiled: bool = False) -> None:
+        self.args, self.kwargs, self.module = args, kwargs, module
+        #: Whether it is made from inside a compiled function.
+        self.compiled = compiled
+        #: What each watcher wants to know again when the call ends.
+        self.notes: dict[object, Any] = {}
+
+
+class Watcher:
+    """What `watch` reports to. Each handler does nothing unless overridden."""
+
+    #: The ids of the modules whose calls `enter` and `leave` should hear of.
+    listening: Container[int] = ()
+
+    def enter(self, call: Call) -> None: ...
+
+    def leave(self, call: Call, output: Any) -> None: ...
+
+    def begin_backward(self, call: Call) -> None: ...
+
+    def end_backward(self, call: Call) -> None: ...
+
+    def failed(self, call: Call) -> None:
+        """An exception left the call. It may have come before, in or after any other handler."""
+
+    def pause(self) -> None:
+        """Any op mode that outlived a forward pass must leave the stack now."""
+
+    def follows_this_thread(self) -> bool:
+        """Whether a backward pass on this thread can be its business."""
+        return True
+
+    def scaling(self, scaler: torch.amp.GradScaler, losses: int) -> None: ...
+
+    def before_step(self, optimizer: Optimizer, closure: Callable | None) -> Callable | None:
+        """May return a closure for the optimizer to call instead."""
+
+    def after_step(self, optimizer: Optimizer) -> None: ...
+
+    def skipped_step(self, optimizer: Optimizer) -> None: ...
+
+
+#: `hidden` are the watchers that a pass of our own is kept from. `steps` counts optimizer steps.
+state = lasting(
+    "intercept",
+    SimpleNamespace(watchers=(), hidden=(), patches=[], hooks=[], steps=0, module_call=None),
+)
+_STEPPING = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def watch(watcher: Watcher) -> None:
+    if not state.watchers:
+        _install()
+    state.watchers = (*state.watchers, watcher)
+
+
+def unwatch(watcher: Watcher) -> None:
+    state.watchers = tuple(w for w in state.watchers if w is not watcher)
+    if not state.watchers:
+        _uninstall()
+
+
+def watch_alone(watcher: Watcher, undo: Undo) -> None:
+    """For a pass of our own, which no tracker may take for the user's."""
+    for other in state.watchers:
+        other.pause()
+    undo.add(setattr, state, "hidden", state.hidden)
+    state.hidden = state.watchers
+    undo.add(unwatch, watcher)
+    watch(watcher)
+
+
+def optimizers_running() -> int:
+    """How many calls of an optimizer's `step` this thread is inside."""
+    frame: FrameType | None = sys._getframe()
+    count = 0
+    while frame is not None:
+        count, frame = count + (frame.f_code is _STEPPING), frame.f_back
+    return count
+
+
+@never_compile
+def _active() -> tuple[Watcher, ...]:
+    watchers, hidden = state.watchers, state.hidden
+    return tuple(w for w in watchers if w not in hidden) if hidden else watchers
+
+
+@never_compile
+def _active_here() -> list[Watcher]:
+    return [watcher for watcher in _active() if watcher.follows_this_thread()]
+
+
+def _install() -> None:
+    # Dynamo puts no guard on `_call_impl`, so replacing it, unlike `__call__`, recompiles nothing.
+    for target in (
+        (nn.Module, "_call_impl", _module_call),
+        (torch.Tensor, "backward", _tensor_backward),
+        (torch.autograd, "backward", _backward),
+        (torch.amp.GradScaler, "scale", _scale),
+        (torch.amp.GradScaler, "step", _scaler_step),
+    ):
+        state.patches.append(Patch(*target))
+    if not state.hooks:
+        state.hooks.append(register_optimizer_step_pre_hook(eager(_before_step)))
+        state.hooks.append(register_optimizer_step_post_hook(eager(_after_step)))
+
+
+def _uninstall() -> None:
+    while state.patches:
+        state.patches[-1].retire()
+        state.patches.pop()
+    # A step iterates over the hooks, and would fail if one went. They do nothing meanwhile.
+    while state.hooks and not optimizers_running():
+        state.hooks.pop().remove()
+
+
+def _module_call(patch: Patch) -> Callable:
+    if state.module_call is None or is_torchs_own(patch.original):
+        state.module_call = patch.original
+
+    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        # Dynamo traces this far under an overridden `__call__`. If it read `patch`, a variable of
+        # this closure, it would guard on that and recompile once we have left.
+        if torch.compiler.is_dynamo_compiling():
+            return state.module_call(module, *args, **kwargs)
+        if patch.retired:
+            return patch.bypass()(module, *args, **kwargs)
+        key = id(uncompiled(module))
+        for watcher in state.watchers:
+            if key in watcher.listening:
+                break
+        else:
+            return patch.original(module, *args, **kwargs)
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return patch.original(module, *args, **kwargs)
+        call, told = Call(args, kwargs, module, in_compiled_region()), []
+        try:
+            for watcher in _active():
+                if key in watcher.listening:
+                    told.append(watcher)
+                    watcher.enter(call)
+            output = patch.original(module, *args, **kwargs)
+            for watcher in reversed(told):
+                watcher.leave(call, output)
+            return output
+        except BaseException:
+            for watcher in reversed(told):
+                watcher.failed(call)
+            raise
+
+    return call_module
+
+
+def _tensor_backward(patch: Patch) -> Callable:
+    # An op mode would hear of `torch.autograd.backward` inside its own handler, where it can't
+    # leave the stack. So it must leave here, one call earlier.
+    def backward(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if patch.retired:
+            return patch.bypass()(*args, **kwargs)
+        for watcher in _active_here():
+            watcher.pause()
+        return patch.original(*args, **kwargs)
+
+    return backward
+
+
+def _backward(patch: Patch) -> Callable:
+    def backward(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if patch.retired:
+            return patch.bypass()(tensors, *args, **kwargs)
+        call, told = Call(tensors, kwargs), _active_here()
+        try:
+            for watcher in told:
+                watcher.begin_backward(call)
+            result = patch.original(tensors, *args, **kwargs)
+            for watcher in told:
+                watcher.end_backward(call)
+            return result
+        except BaseException:
+            for watcher in told:
+                watcher.failed(call)
+            raise
+
+    return backward
+
+
+def _scale(patch: Patch) -> Callable:
+    def scale(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        if patch.retired:
+            return patch.bypass()(scaler, outputs)
+        if scaler.is_enabled() and not torch.compiler.is_dynamo_compiling():
+            for watcher in _active_here():
+                watcher.scaling(scaler, len(outputs) if isinstance(outputs, (list, tuple)) else 1)
+        return patch.original(scaler, outputs)
+
+    return scale
+
+
+def _scaler_step(patch: Patch) -> Callable:
+    def step(scaler: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if patch.retired:
+            return patch.bypass()(scaler, optimizer, *args, **kwargs)
+        before = state.steps
+        result = patch.original(scaler, optimizer, *args, **kwargs)
+        if state.steps == before and scaler.is_enabled():
+            for watcher in _active():
+                watcher.skipped_step(optimizer)
+        return result
+
+    return step
+
+
+def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    state.steps += 1
+    for at, patch in enumerate(state.patches):
+        state.patches[at] = patch.renewed()
+    given = args[1] if len(args) > 1 else kwargs.get("closure")
+    closure = first = given if callable(given) else None
+    for watcher in _active():
+        closure = watcher.before_step(optimizer, closure) or closure
+    if closure is first:
+        return None
+    if len(args) > 1:
+        return (optimizer, closure, *args[2:]), kwargs
+    return args, {**kwargs, "closure": closure}
+
+
+def _after_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+    for watcher in _active():
+        watcher.after_step(optimizer)

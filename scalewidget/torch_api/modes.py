@@ -1,0 +1,52 @@
+"""This thread's stack of torch function modes. `with mode:` can only push and pop at the top.
+
+To reach below the user's modes, they must all come off and go back. That is done by chains of C
+iterators, with no Python code between the first pop and the last push, so that Ctrl-C can't land
+in between and lose one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, repeat, starmap
+from operator import is_not
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+_size = torch._C._len_torch_function_stack
+_pop = torch._C._pop_torch_function_stack
+_push = torch._C._push_on_torch_function_stack
+
+
+def _popping_all() -> Iterator[Any]:
+    """The modes from the top down. The stack is neither read nor changed until this is iterated."""
+    counts = starmap(_size, [()])
+    return starmap(_pop, chain.from_iterable(map(repeat, [()], counts)))
+
+
+def put_at_bottom(mode: TorchFunctionMode) -> None:
+    """Does nothing if the mode is on the stack already."""
+    modes = _get_current_function_mode_stack()
+    if mode not in modes:
+        # The mode of `set_default_device`, which has `old_device`, insists on the very bottom.
+        modes.insert(bool(modes) and hasattr(modes[0], "old_device"), mode)
+        list(chain(_popping_all(), map(_push, modes)))
+
+
+def remover(mode: TorchFunctionMode) -> Callable[[object], object]:
+    """A function that takes the mode off the stack, once, and ignores its argument.
+
+    It runs no Python code, and so can be a weak reference's callback, where Python would swallow
+    a `KeyboardInterrupt`.
+    """
+    others = map(list, [filter(partial(is_not, mode), _popping_all())])
+    pushes = map(_push, chain.from_iterable(map(reversed, others)))
+    return partial(next, filter(None, pushes))  # each push gives None, so `next` runs them all
+
+
+def take_off(mode: TorchFunctionMode) -> None:
+    if _size():
+        remover(mode)(None)

@@ -1,0 +1,69 @@
+"""Replaces attributes of torch and puts them back, beside other libraries that do the same.
+
+A patch that another library has wrapped can't be taken out. It is retired instead: it passes calls
+straight through, and takes itself out when it next finds itself on top.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .dynamo import module_call_changed, never_compile
+
+_T = TypeVar("_T")
+
+
+def lasting(name: str, first: _T) -> _T:
+    """A value for the whole process. Unlike a global, it outlasts a reload of this package."""
+    return vars(sys).setdefault("_scalewidget", {}).setdefault(name, first)
+
+
+class Patch:
+    """`make(patch)` gives the wrapper, which calls `patch.original`, or `patch.bypass()`."""
+
+    def __init__(self, owner: Any, name: str, make: Callable[[Patch], Callable]) -> None:
+        self._owner, self._name, self._make = owner, name, make
+        self.retired = False
+        self._take_out_retired()
+        self.original: Callable = getattr(owner, name)
+        wrapper = functools.wraps(self.original)(make(self))
+        self._wrapper = never_compile(wrapper, recursive=False)
+        vars(wrapper)["_scalewidget_patch"] = self
+        setattr(owner, name, wrapper)
+        module_call_changed()
+
+    def renewed(self) -> Patch:
+        """Itself, unless a library that patched before us has put torch's own function back."""
+        top = getattr(self._owner, self._name)
+        if top is self._wrapper or not is_torchs_own(top):
+            return self
+        self.retired = True
+        return Patch(self._owner, self._name, self._make)
+
+    def retire(self) -> None:
+        self.retired = True
+        self._take_out_retired()
+
+    @never_compile
+    def bypass(self) -> Callable:
+        """What a retired wrapper calls."""
+        self._take_out_retired()
+        return self.original
+
+    def _take_out_retired(self) -> None:
+        while True:
+            top = getattr(self._owner, self._name)
+            # `functools.wraps` copies the attribute to other libraries' wrappers too.
+            patch = getattr(top, "_scalewidget_patch", None)
+            if patch is None or patch._wrapper is not top or not patch.retired:
+                return
+            setattr(self._owner, self._name, patch.original)
+            module_call_changed()
+
+
+def is_torchs_own(function: Callable) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("torch.") and not hasattr(function, "__wrapped__")

@@ -1,0 +1,52 @@
+"""Changes that are taken back even if Ctrl-C lands in the code that takes them back.
+
+`with` and `finally` can't promise that. So each thread has one stack of actions still to run. An
+action goes on it before its change is made, leaves it only when it has finished, and must be safe
+to run twice. Whatever an inner block fails to run, an outer one does.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+
+class _Stack(threading.local):
+    def __init__(self) -> None:
+        self.actions: list[Callable[[], object]] = []
+
+
+stack = _Stack()
+
+
+class Undo:
+    """A `with` block at whose end the actions that were added in it run, last first."""
+
+    __slots__ = ("_depth",)
+
+    def __init__(self, depth: int | None = None) -> None:
+        self._depth = len(stack.actions) if depth is None else depth
+
+    def add(self, action: Callable[..., object], *args: Any) -> None:
+        stack.actions.append(partial(action, *args))
+
+    def enter(self, guard: Any) -> None:
+        """For a context manager whose exit does no harm before its entry, or a second time."""
+        self.add(guard.__exit__, None, None, None)
+        guard.__enter__()
+
+    def __enter__(self) -> Undo:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        actions = stack.actions
+        while len(actions) > self._depth:
+            try:
+                actions[-1]()
+            except Exception:
+                actions.pop()
+                self.__exit__()
+                raise
+            actions.pop()
