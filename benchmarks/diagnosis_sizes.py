@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from scalewidget import Tracker
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import Incident, Scalar, Vector
+from scalewidget.data.records import Incident, Restart, Scalar, Vector
 from scalewidget.data.run_data import RunData
 
 
@@ -132,6 +132,16 @@ def broken_updates(size: int) -> RunData:
     return data
 
 
+def restarts(size: int) -> RunData:
+    """Jobs of twenty steps, each of which ends in a spike."""
+    data = RunData()
+    for step in range(1, 20 * size + 1):
+        data.add(Scalar(step, "loss", 1.0 if step % 20 else 9.0))
+        if not step % 20:
+            data.add(Restart(step))
+    return data
+
+
 #: By name: the run, and the kind of its first finding.
 SIZES: dict[str, tuple[Callable[[int], RunData], str | None]] = {
     "healthy layers": (healthy_layers, None),
@@ -146,5 +156,6 @@ SIZES: dict[str, tuple[Callable[[int], RunData], str | None]] = {
     "ranks": (ranks, "non_finite"),
     "steps": (lambda size: history(10 * size, 20), "spike"),
     "parameters in a spike": (lambda size: history(100, size), "spike"),
+    "restarts": (restarts, "spike"),
     "broken updates": (broken_updates, "optimizer"),
 }

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
 from ..data.finding import Finding
 from .registry import RULES
@@ -11,12 +12,23 @@ from .rule import EVERY_RULE, MAX_OF_A_RULE, Rule
 _SEVERITIES = ("error", "warning", "note")
 
 
-def ranked(found: Mapping[str, list[Finding]]) -> list[Finding]:
-    """`found` has each rule's findings, by the rule's name."""
+def ranked(jobs: Sequence[Mapping[str, list[Finding]]]) -> list[Finding]:
+    """`jobs` has, for each job of the run in order, its findings by the rule's name."""
+    kept: list[Finding] = []
+    listed: Counter[str] = Counter()
+    for found in reversed(jobs):  # the latest job's findings matter most
+        for rule, finding in _unexplained(found):
+            listed[rule.name] += 1
+            if listed[rule.name] <= MAX_OF_A_RULE:
+                kept.append(finding)
+    return sorted(kept, key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+def _unexplained(found: Mapping[str, list[Finding]]) -> list[tuple[Rule, Finding]]:
     kept: list[tuple[Rule, Finding]] = []
     for rule in RULES:
         causes = [(r, f) for r, f in kept if rule.name in r.hides or EVERY_RULE in r.hides]
         own = sorted(found.get(rule.name, ()), key=lambda finding: finding.step or 0)
         own = [finding for finding in own if not any(r.when(f, finding) for r, f in causes)]
         kept += [(rule, finding) for finding in own[:MAX_OF_A_RULE]]
-    return sorted((f for _, f in kept), key=lambda finding: _SEVERITIES.index(finding.severity))
+    return kept

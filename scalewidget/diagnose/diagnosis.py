@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
+from bisect import bisect_left
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 from ..data.finding import Finding
-from ..data.records import Incident, OptimizerInfo
 from ..data.run_data import RunData
-from ..data.trace import Trace
 from .causes import ranked
-from .flow import Flow
-from .registry import RULES
-from .reviews import Reviews
-from .rule import Evidence, RunRule
-from .series import Reader
+from .job import Job
+
+T = TypeVar("T")
 
 
 class Diagnosis:
@@ -25,53 +21,40 @@ class Diagnosis:
     def __init__(self, data: RunData) -> None:
         self._data = data
         self._lock = threading.RLock()
-        self._forget()
-
-    def _forget(self) -> None:
-        """Steps that give way to a restart take their findings with them."""
-        data = self._data
-        self._history = Reader(data)
-        self._reviews = Reviews()
-        #: By rule, since each has its own place in the history.
-        self._readers: dict[str, Reader] = defaultdict(lambda: Reader(data))
-        self._memories: dict[type, Any] = {}
-        self._flows: dict[int, Flow] = {}
-        self._found: dict[str, list[Finding]] = {}
+        #: By first step.
+        self._jobs: dict[int, Job] = {}
+        self._cuts = data.cuts
         self._seen: object = None
         self._findings: list[Finding] = []
-        self._cuts = data.cuts
 
     def findings(self) -> list[Finding]:
         data = self._data
         with self._lock:
             with data.lock:
-                if data.cuts != self._cuts:
-                    self._forget()
                 versions = {key: table.version for key, table in data.history.tables.items()}
                 traces, incidents = dict(data.traces), dict(data.incidents)
                 optimizers, last_step = data.optimizers, data.last_step or 0
-            state = versions, traces, incidents, optimizers
-            if state != self._seen:
-                self._findings = ranked(self._run_rules(traces, incidents, optimizers, last_step))
-                self._seen = state
+                restarts, cuts = list(data.restarts), data.cuts
+            state = versions, traces, incidents, optimizers, restarts, cuts
+            if state == self._seen:
+                return self._findings
+            # When steps give way to a restart, what was found in them must go too.
+            known, jobs, found = self._jobs if cuts == self._cuts else {}, {}, []
+            firsts, lasts = [0, *(step + 1 for step in restarts)], [*restarts, last_step]
+            records = zip(_by_job(traces, restarts), _by_job(incidents, restarts), strict=True)
+            for first, last, own in zip(firsts, lasts, records, strict=True):
+                job = known.get(first)
+                if job is None or job.steps.last > last:  # it was shown a later job's steps
+                    job = Job(data, first)
+                jobs[first] = job
+                found.append(job.found(*own, optimizers, last, ended=first < firsts[-1]))
+            self._jobs, self._cuts, self._findings = jobs, cuts, ranked(found)
+            self._seen = state
             return self._findings
 
-    def _run_rules(
-        self,
-        traces: Mapping[int, Trace],
-        incidents: Mapping[int, Incident],
-        optimizers: OptimizerInfo | None,
-        last_step: int,
-    ) -> dict[str, list[Finding]]:
-        self._reviews.update(traces, self._history.has("loss_scale"))
-        flows = {step: self._reviews.current[step].flow for step in traces}
-        new = [flow for step, flow in flows.items() if flow is not self._flows.get(step)]
-        shared = flows, new, incidents, optimizers, self._data.placement, last_step, self._reviews
-        for rule in RULES:
-            if isinstance(rule, RunRule):
-                history = self._readers[rule.name]
-                found = rule.find(Evidence(history, *shared, self._memories))
-                self._found[rule.name] = rule.kept(self._found.get(rule.name, []), found)
-                history.mark_read()
-        self._flows = flows
-        return self._found | self._reviews.found()
+
+def _by_job(records: Mapping[int, T], restarts: list[int]) -> list[dict[int, T]]:
+    jobs: list[dict[int, T]] = [{} for _ in range(len(restarts) + 1)]
+    for step, record in records.items():
+        jobs[bisect_left(restarts, step)][step] = record
+    return jobs

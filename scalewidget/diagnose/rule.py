@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a `RunRule` is given."""
+    """What a `RunRule` is given. All of it belongs to one job: none is from across a restart."""
 
     history: Reader
     #: The captured steps that are still in memory, by step, in order.
@@ -34,6 +34,8 @@ class Evidence:
     incidents: Mapping[int, Incident]
     optimizers: OptimizerInfo | None
     placement: Placement
+    #: 0, or the first step after the restart.
+    first_step: int
     last_step: int
     #: Where the NaN or inf in each captured step came from.
     reviews: Reviews

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ..data.history import Scope
-from ..data.points import Points, empty
+from ..data.points import NO_STEP, Points, empty
 from ..data.run_data import RunData
 
 Series = tuple[NDArray[np.int64], NDArray[np.float64]]
@@ -35,11 +37,17 @@ class Layers:
         return self._points.values[(steps >= max(first, 0)) & (steps <= last), self._columns[name]]
 
 
-class Reader:
-    """One rule's view of the history."""
+@dataclass
+class Steps:
+    first: int
+    last: int
 
-    def __init__(self, data: RunData) -> None:
-        self._data = data
+
+class Reader:
+    """One rule's view of the history. It gives no value from outside `steps`, which may grow."""
+
+    def __init__(self, data: RunData, steps: Steps) -> None:
+        self._data, self._steps = data, steps
         #: By metric, the first and last steps of the overlap for the next `unread`.
         self._read_to: dict[str, tuple[int, int]] = {}
         self._reading: dict[str, tuple[int, int]] = {}
@@ -48,9 +56,7 @@ class Reader:
     def model(self, metric: str, since: int = 0, until: float = np.inf) -> Series:
         """The steps and values of a metric of the whole model."""
         columns, points = self._read(metric, "model", since, until)
-        steps, values = points.series(0) if columns else (np.zeros(0, np.int64), np.zeros(0))
-        kept = (steps >= since) & (steps <= until)
-        return steps[kept], values[kept]
+        return points.series(0) if columns else (np.zeros(0, np.int64), np.zeros(0))
 
     def unread(self, metric: str, overlap: int = 0) -> Series:
         """As `model`, from `overlap` points before the last that this rule's previous call read.
@@ -89,8 +95,12 @@ class Reader:
     def _read(
         self, metric: str, scope: Scope, since: int, until: float
     ) -> tuple[dict[str, int], Points]:
+        since, until = max(since, self._steps.first), min(until, self._steps.last)
         with self._data.lock:
             table = self._data.history.tables.get((metric, scope))
             if table is None:
                 return {}, empty()
-            return dict(table.columns), table.read(since, until)
+            columns, points = dict(table.columns), table.read(since, until)
+        # A thinned row covers many steps, and may hold points from outside the range.
+        inside = (points.steps >= since) & (points.steps <= until)
+        return columns, points._replace(steps=np.where(inside, points.steps, NO_STEP))

@@ -25,6 +25,8 @@ ZERO_STEPS = 10
 
 @dataclass
 class _Known:
+    #: The run's last step when the rules were first called in training.
+    began: int = 0
     seen: object = None
     found: dict[str, Finding] = field(default_factory=dict)
 
@@ -46,7 +48,8 @@ def _standing(run: Evidence) -> dict[str, Finding]:
     known, history = run.memory(_Known), run.history
     flows = [flow for flow in run.flows.values() if flow.has_gradients]
     # After the first RECENT_STEPS steps, the history is read again only once in that many.
-    steps = run.last_step
+    known.began = known.began or run.last_step
+    steps = run.last_step - max(known.began - 1, 0)
     state = flows[-1:], run.optimizers, min(steps, RECENT_STEPS), steps // RECENT_STEPS
     if state == known.seen:
         return known.found

@@ -14,7 +14,7 @@ from ..series import Series
 from ..wording import home, number, percent, some
 
 KIND = "update_ratio"
-#: The limits on ‖Δw‖/‖w‖ of a weight matrix in one step: up to FIRST_STEPS, and after them.
+#: The limits on ‖Δw‖/‖w‖ of a weight matrix in one step: in a job's FIRST_STEPS, and after them.
 TOO_LARGE, TOO_LARGE_LATER, FIRST_STEPS = 0.5, 0.2, 100
 #: Weights that start below this root mean square, as LoRA's do, are meant to change wholly.
 STARTS_AT_ZERO = 1e-4
@@ -43,7 +43,8 @@ def large(run: Evidence) -> Iterator[Finding | None]:
             stats = flow.fwd[i]
             known.from_zero.setdefault(name, stats is not None and stats.rms < STARTS_AT_ZERO)
     for step, flow, ratios in _measured(run, known.next_large):
-        yield _too_large(step, ratios, flow, known.from_zero)
+        limit = TOO_LARGE if step - max(run.first_step - 1, 0) <= FIRST_STEPS else TOO_LARGE_LATER
+        yield _too_large(step, ratios, flow, limit, known.from_zero)
         known.next_large = step + 1
 
 
@@ -78,9 +79,8 @@ def _measured(run: Evidence, since: int) -> Iterator[tuple[int, Flow, dict[str, 
 
 
 def _too_large(
-    step: int, ratios: Mapping[str, float], flow: Flow, from_zero: Mapping[str, bool]
+    step: int, ratios: Mapping[str, float], flow: Flow, limit: float, from_zero: Mapping[str, bool]
 ) -> Finding | None:
-    limit = TOO_LARGE if step <= FIRST_STEPS else TOO_LARGE_LATER
     names = [
         name
         for name, i in flow.parameters.items()
