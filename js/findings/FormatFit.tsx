@@ -66,9 +66,12 @@ export function FormatFit({ store, trace, node }: FitProps) {
               ))}
             </tr>
           ))}
+          <tr class="sw-fit-of">
+            <th colSpan={3}>In {format.label}, the share that would</th>
+          </tr>
           {FATES.map(([fate, label]) => (
             <tr key={fate} data-fate={fate}>
-              <th scope="row" title={`In ${format.label}, as a share of all the elements`}>
+              <th scope="row">
                 <i data-fate={fate} /> {label}
               </th>
               {fits(chosen).map((shares, i) => (

@@ -8,7 +8,7 @@ import type { TensorNode, Trace } from "../state/trace";
 import { formatPowerOfTwo, formatShare } from "../ui/format";
 import { useSize } from "../ui/useSize";
 
-const [TOP, BASE, HEIGHT] = [16, 76, 94];
+const [TOP, BASE, HEIGHT] = [18, 78, 96];
 const FEWEST_BINS = 12;
 
 interface HistogramProps {
@@ -70,7 +70,7 @@ export function Histogram({ trace, node, format, other }: HistogramProps) {
           {pointed !== null && (
             <>
               <rect x={x(pointed)} y={TOP} width={bin} height={BASE - TOP} />
-              <text x={width / 2} y={10}>
+              <text x={width / 2} y={13}>
                 {formatPowerOfTwo(pointed)} to {formatPowerOfTwo(pointed + 1)}
                 {series.map(({ direction, start, shares }) => (
                   <tspan key={direction} class={`sw-${direction}`} dx={10}>
@@ -79,6 +79,11 @@ export function Histogram({ trace, node, format, other }: HistogramProps) {
                 ))}
               </text>
             </>
+          )}
+          {pointed === null && limits.some((exponent) => exponent >= low && exponent <= high) && (
+            <text class="sw-histogram-key" x={width} y={12}>
+              ┆ limits of {format.label}
+            </text>
           )}
           {series.map(({ direction, start, shares }) => (
             <path

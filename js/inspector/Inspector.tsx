@@ -10,7 +10,6 @@ import type { Store } from "../state/store";
 import { localName, type TensorNode, type Trace } from "../state/trace";
 import type { Branch } from "../state/tree";
 import { NormsOverTime } from "../training/NormsOverTime";
-import { stateOf } from "../training/state";
 import { IconButton } from "../ui/Icon";
 import { ShownStep } from "../ui/ShownStep";
 import { Histogram } from "./Histogram";
@@ -80,7 +79,7 @@ export function Inspector({ store }: { store: Store }) {
           </p>
         )}
         <div class="sw-inspector-norms">
-          <NormsHeading store={store} />
+          <div class="sw-inspector-label">Over all steps</div>
           <NormsOverTime store={store} name={store.selectedId.value ?? ""} />
         </div>
         {subject && <Connections store={store} subject={subject} />}
@@ -98,16 +97,6 @@ function callSelected(store: Store, name: string): Branch | undefined {
   const ops = ({ nodes }: Branch): number =>
     nodes.filter(({ kind, module }) => kind === "activation" && isWithin(module, name)).length;
   return ops(item) < ops(state.root.value) ? item : undefined;
-}
-
-/** Norms are measured at every step, so their numbers may be of another step than those above. */
-function NormsHeading({ store }: { store: Store }) {
-  const step = stateOf(store).cursor.value ?? store.step.value ?? store.latestStep.value;
-  return (
-    <div class="sw-inspector-label">
-      Over all steps {step !== null && <small class="sw-muted">numbers at step {step}</small>}
-    </div>
-  );
 }
 
 interface PartProps {

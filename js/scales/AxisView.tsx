@@ -2,6 +2,7 @@
 import { heldScale } from "../state/flags";
 import { DIRECTIONS } from "../state/protocol";
 import { formatNumber, formatPowerOfTwo } from "../ui/format";
+import type { Measure } from "../ui/measure";
 import { ticksOf } from "./axis";
 import { type Layout, ZERO_LANE } from "./layout";
 import type { ScalesState } from "./state";
@@ -40,18 +41,26 @@ const onAxis = ({ x, within }: Layout, value: number): boolean => x(value) === w
 const ticks = ({ range, left, right }: Layout): number[] =>
   ticksOf(range, right - left, right - left < 200 ? 26 : 44);
 
-export function Axis({ state, layout }: AxisProps) {
+export function Axis({ state, layout, measure }: AxisProps & { measure: Measure }) {
+  const { label } = state.store.limits.value;
   const { x, within, left, right, plotWidth } = layout;
   const taken: [number, number][] = [];
   const labels = limitsOf(state).flatMap((limit) => {
     const side = Math.sign(x(limit.value) - within(limit.value));
     if (side && (limit.scaled || limit.kind === "normal")) return [];
-    const text = side < 0 ? `‹ ${limit.text}` : side > 0 ? `${limit.text} ›` : limit.text;
-    const half = 2.8 * text.length + 3;
-    const centre = Math.min(Math.max(within(limit.value), half), plotWidth - half);
-    if (taken.some(([from, to]) => centre + half > from && centre - half < to)) return [];
-    taken.push([centre - half, centre + half]);
-    return [{ ...limit, text, centre, side }];
+    const at = within(limit.value);
+    // Limits that lie close together move their labels apart, or drop the format's name.
+    for (const words of [limit.text, limit.text.replace(`${label} `, "")]) {
+      const text = side < 0 ? `‹ ${words}` : side > 0 ? `${words} ›` : words;
+      const half = measure(text, "chip") / 2 + 3;
+      for (const wanted of [at, at + (limit.kind === "max" ? half - 8 : 8 - half)]) {
+        const centre = Math.min(Math.max(wanted, half), plotWidth - half);
+        if (taken.some(([from, to]) => centre + half > from && centre - half < to)) continue;
+        taken.push([centre - half, centre + half]);
+        return [{ ...limit, text, centre, side }];
+      }
+    }
+    return [];
   });
   const drag = (event: PointerEvent): void => {
     if (

@@ -96,7 +96,10 @@ export function Grid({ state }: { state: ScalesState }) {
         "--sw-bwd-fill": `url(#${id}-bwd)`,
       }}
     >
-      <GridHead {...{ state, layout }} above={above?.type === "module" ? above.path : ""} />
+      <GridHead
+        {...{ state, layout, measure }}
+        above={above?.type === "module" ? above.path : ""}
+      />
       <div class="sw-grid-body">
         <Backdrop state={state} layout={layout} id={id} />
         <div

@@ -1,6 +1,7 @@
 /** The headings over the names, the flags, the axis and the numbers. */
 import { METRIC_LABELS } from "../state/metrics";
 import { IconButton } from "../ui/Icon";
+import type { Measure } from "../ui/measure";
 import { Axis } from "./AxisView";
 import { DIRECTION_NAMES } from "./chips";
 import type { Layout } from "./layout";
@@ -9,11 +10,12 @@ import type { ScalesState } from "./state";
 interface HeadProps {
   state: ScalesState;
   layout: Layout;
+  measure: Measure;
   /** The module that the first row in view is in, once its own row has scrolled away. */
   above: string;
 }
 
-export function GridHead({ state, layout, above }: HeadProps) {
+export function GridHead({ state, layout, measure, above }: HeadProps) {
   const { pair, metric } = state.store;
   const flat = state.flat.value;
   return (
@@ -43,7 +45,7 @@ export function GridHead({ state, layout, above }: HeadProps) {
           </>
         )}
       </div>
-      <Axis state={state} layout={layout} />
+      <Axis {...{ state, layout, measure }} />
       <div class="sw-grid-numbers">
         <b>{pair.value ? "A vs B" : METRIC_LABELS[metric.value]}</b>
         <div class="sw-row-values">
