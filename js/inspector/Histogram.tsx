@@ -82,7 +82,7 @@ export function Histogram({ trace, node, format, other }: HistogramProps) {
           )}
           {pointed === null && limits.some((exponent) => exponent >= low && exponent <= high) && (
             <text class="sw-histogram-key" x={width} y={12}>
-              ┆ limits of {format.label}
+              dashed: limits of {format.label}
             </text>
           )}
           {series.map(({ direction, start, shares }) => (

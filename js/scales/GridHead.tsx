@@ -41,7 +41,7 @@ export function GridHead({ state, layout, measure, above }: HeadProps) {
         {layout.flagsWidth > 0 && (
           <>
             <b>Flags</b>
-            {!flat && layout.flagsWidth > 100 && <span class="sw-muted">of tensors inside</span>}
+            {!flat && <span class="sw-muted">here or inside</span>}
           </>
         )}
       </div>

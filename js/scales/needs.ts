@@ -12,8 +12,8 @@ import type { ScalesState } from "./state";
 /** The padding and the twisty before a name, and a gap after it. */
 const AROUND_NAME = 32;
 const [BADGE, ONLY_CHIP] = [20, 50];
-/** Room for the widest grey chip. */
-const PLAIN_FLAGS = "unused inf";
+/** The column's heading, which is also wider than any grey chip. */
+const HEADING = "here or inside";
 
 export function nameNeeds(state: ScalesState, measure: Measure): Omit<Needs, "flags"> {
   const [flat, pair] = [state.flat.value, state.store.pair.value];
@@ -43,5 +43,5 @@ export function flagNeeds(state: ScalesState, measure: Measure): number {
   const anyFlag = (pair ? [pair.a, pair.b] : [store.trace.value]).some((trace) =>
     trace?.structure.nodes.some((node) => flagsOf(node, trace, format).length),
   );
-  return anyFlag ? Math.max(...counted, measure(PLAIN_FLAGS, "chip") + 11) + 4 : 0;
+  return anyFlag ? Math.max(...counted, measure(HEADING, "chip") + 11) + 4 : 0;
 }

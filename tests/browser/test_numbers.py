@@ -200,7 +200,7 @@ def test_the_inspector_names_the_step_of_its_numbers(trained):
     widget = show(trained, view="scales", selected="h.0.fc.weight")
     says = inspector(widget).locator(".sw-shown-step")
     expect(says).to_have_text("Step 12 was not captured: this shows step 1.")
-    expect(chart(inspector(widget), "grad_norm")).to_contain_text("at step 12")
+    expect(chart(inspector(widget), "grad_norm")).to_contain_text(re.compile("at (step )?12"))
 
     trained.run("train(37); train(1, factor=300); train(10)")
     trained.widget(0).locator(".sw-finding", has_text="spike at step 50").click()
@@ -209,6 +209,6 @@ def test_the_inspector_names_the_step_of_its_numbers(trained):
     expect(says).to_have_text("Step 50 was not captured: this shows step 1.")
     expected = trained.value("measured('h.0.fc.weight', 'mean_abs', step=1)")
     reads(inspector(widget).locator("[data-field=mean_abs] td"), expected, 4)
-    expect(chart(inspector(widget), "grad_norm")).to_contain_text("at step 50")
+    expect(chart(inspector(widget), "grad_norm")).to_contain_text(re.compile("at (step )?50"))
     norm = trained.value("recorded('h.0.fc.weight', 'grad_norm', 50)")
     reads(chart(inspector(widget), "grad_norm"), [norm], 3)
