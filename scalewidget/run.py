@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 from .data.finding import Finding
 from .data.metrics import METRICS
 from .data.points import NO_STEP
+from .data.records import LOG_TROUBLE
 from .data.run_data import RunData
+from .data.text import printable
 from .data.trace import Trace
 from .data.words import suggestion
 from .diagnose import Diagnosis
@@ -130,7 +132,8 @@ class Run:
 
         target = as_path(path)
         self._settle()
-        if self._log_dir is not None and target.resolve() == self._log_dir.resolve():
+        is_logged = self._log_dir is not None and target.resolve() == self._log_dir.resolve()
+        if is_logged and LOG_TROUBLE not in self._data.notices:
             raise ValueError(
                 f"{target} is this run's log_dir, which already holds every step. To make a "
                 "copy, save to another folder."
@@ -184,7 +187,7 @@ class Run:
 def _known(what: str, given: str | Iterable[str] | None, known: set[str] | None) -> set[str] | None:
     if given is None:
         return None
-    chosen = {given} if isinstance(given, str) else set(given)
+    chosen = set(map(printable, [given] if isinstance(given, str) else given))
     for word in chosen - (chosen if known is None else known):
         examples = ", ".join(map(repr, sorted(known or ())[:12]))
         hint = suggestion(str(word), known or ()) or f" It has {examples}."

@@ -17,7 +17,7 @@ from .capture import distributed
 from .capture.rerun.probe import probe, warm_up
 from .capture.training import TrainingSession
 from .capture.tree import ModelTree, PathFilter
-from .data.records import LOCAL, START_OVER, Placement, Restart
+from .data.records import LOG_TROUBLE, START_OVER, Placement, Restart
 from .data.run_data import RunData
 from .options import Keywords, Options, checked, lists_keywords, step_number
 from .run import Run
@@ -153,7 +153,7 @@ class Tracker:
         from .storage.log import Log
         from .storage.resume import earlier
 
-        log = Log(path, place, lambda text: self._data.warn(f"{LOCAL}log", text))
+        log = Log(path, place, lambda text: self._data.warn(LOG_TROUBLE, text))
         try:
             self._data, job = earlier(path, place.ranks, starts_over)
         except BaseException:

@@ -23,7 +23,7 @@ _BATCH = 128
 class History:
     def __init__(self, bounded: bool = True) -> None:
         """Unless `bounded`, nothing is thinned."""
-        self._bounded = bounded
+        self.bounded = bounded
         self._tables: dict[tuple[str, Scope], Table] = {}
         self._scalars: dict[str, list[Scalar]] = {}
         self._vectors: dict[str, list[Vector]] = {}
@@ -84,7 +84,7 @@ class History:
 
     def _table(self, metric: str, scope: Scope) -> Table:
         if (metric, scope) not in self._tables:
-            self._tables[metric, scope] = Table(self._bounded)
+            self._tables[metric, scope] = Table(self.bounded)
         return self._tables[metric, scope]
 
     # Records leave the waiting lists only once they are in a table, so that Ctrl-C loses none.

@@ -32,6 +32,10 @@ class Layout:
         return {alias: self.names[index] for alias, index in self.aliases}
 
     @cached_property
+    def is_ascii(self) -> bool:
+        return "".join([*self.names, *(name for name, _ in self.aliases)]).isascii()
+
+    @cached_property
     def _members(self) -> dict[str, list[int]]:
         members: dict[str, set[int]] = {}
         for name, index in (*((n, i) for i, n in enumerate(self.names)), *self.aliases):

@@ -125,7 +125,8 @@ def _merge(parts: list[Block]) -> Block | None:
             if not len(sources):  # a replica
                 continue
             # Usually all ranks have the same names, and a slice is much faster than indices.
-            to = (..., slice(None) if np.array_equal(targets, range(shape[2])) else targets)
+            alike = len(targets) == shape[2] and (np.diff(targets) == 1).all()
+            to = (..., slice(None) if alike else targets)
             numbers = part.values.reshape(len(steps), -1, len(part.columns.layout.names))
             numbers, marks = numbers[..., sources], part.all_marks[:, None, sources]
             values, held, begun = numbers[:, :halves], marks == Mark.HELD, weight[to] > 0

@@ -68,6 +68,8 @@ class Histogram(NamedTuple):
 
 #: Starts the key of a notice that holds for one process only, and so is not logged.
 LOCAL = "local/"
+#: The key of the notice that the run's folder may not hold every step.
+LOG_TROUBLE = f"{LOCAL}log"
 
 
 class Notice(NamedTuple):

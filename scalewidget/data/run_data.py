@@ -22,6 +22,7 @@ from .records import (
     Status,
     Vector,
 )
+from .text import printable
 from .trace import Trace
 
 Record = (
@@ -77,7 +78,7 @@ class RunData:
 
     def add(self, *records: Record) -> None:
         """After Ctrl-C it finishes before it raises, so that the run and its sinks agree."""
-        waiting = list(self.sinks)
+        records, waiting = tuple(map(printable, records)), list(self.sinks)
         try:
             self._add(records, waiting)
         except KeyboardInterrupt:
@@ -87,7 +88,7 @@ class RunData:
     def warn(self, key: str, text: str) -> None:
         """Tells the user both with a notice and with a warning."""
         self.add(Notice(key, text))
-        sink.warn(text)
+        sink.warn(printable(text))
 
     def _add(self, records: tuple[Record, ...], waiting: list[sink.Sink]) -> None:
         # On one line, since a lock stays held if a debugger raises as a longer `with` ends.

@@ -43,6 +43,10 @@ class Table:
         return self._old.rows
 
     @property
+    def rows(self) -> int:
+        return self._old.rows + self._recent_rows
+
+    @property
     def _limit(self) -> int:
         if not self._bounded:
             return sys.maxsize

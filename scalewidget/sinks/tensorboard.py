@@ -12,6 +12,7 @@ import numpy as np
 
 from ..data.points import NO_STEP
 from ..data.run_data import RunData
+from ..data.text import printable
 from .keyed import KeyedSink, key_of
 
 #: Ends the name of an event file that `export` wrote.
@@ -42,7 +43,8 @@ class TensorBoard(KeyedSink):
     def write(self, step: int, values: Mapping[str, Any]) -> None:
         """As one event, which is many times faster than an event for each value."""
         summary = self._summary()
-        for tag, value in values.items():
+        for key, value in values.items():
+            tag = printable(key)
             if not hasattr(value, "edges"):
                 summary.value.add(tag=tag, simple_value=value)
             elif value.counts.any():

@@ -132,6 +132,14 @@ def streams(folder: Path) -> list[StreamName]:
     return sorted(StreamName(int(match[1]), int(match[2])) for match in found)
 
 
+def check_distinct(folder: Path, names: list[StreamName]) -> None:
+    """Links could make one small file count as thousands of streams."""
+    stats = (member(folder, str(name)).stat() for name in names)
+    files = [(stat.st_dev, stat.st_ino) for stat in stats if stat.st_ino and stat.st_size > 4096]
+    if len(set(files)) < len(files):
+        raise ValueError(f"Two streams of {folder} are links to one file. Remove the extra link.")
+
+
 def next_part(folder: Path, rank: int | None = None) -> int:
     return 1 + max((s.part for s in streams(folder) if rank in (None, s.rank)), default=-1)
 
@@ -148,22 +156,18 @@ class Busy(RuntimeError):
 class Claim:
     """The right to write one rank. The system takes it back when the process dies."""
 
-    #: The system's locks belong to a process, so they can't tell its own claims apart.
-    _held: dict[tuple[int, Path], Claim] = {}  # noqa: RUF012
-
     def __init__(self, folder: Path, rank: int) -> None:
-        self._key = os.getpid(), member(folder.resolve(), f".rank-{rank}.lock")
-        if self._held.setdefault(self._key, self) is not self:
+        path = member(folder, f".rank-{rank}.lock")
+        self._file = open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "rb", 0)  # noqa: SIM115
+        stat = os.fstat(self._file.fileno())
+        self._key = path.resolve(), stat.st_ino  # a folder that was made again is another folder
+        if _claims.setdefault(self._key, self) is not self:
+            self.release()
             raise Busy(
                 f"Another tracker in this process is writing to {folder}. Call its detach() "
                 "first, or choose another folder."
             )
-        try:
-            self._descriptor = os.open(self._key[1], os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError:
-            del self._held[self._key]
-            raise
-        if not _try_lock(self._descriptor):
+        if not _try_lock(self._file.fileno()):
             self.release()
             raise Busy(
                 f"Another job is writing rank {rank} of {folder}. Give each job its own folder. "
@@ -171,13 +175,26 @@ class Claim:
             )
 
     def release(self) -> None:
-        if self._held.get(self._key) is self:
-            os.close(self._descriptor)
-            del self._held[self._key]
+        self._file.close()
+        if _claims.get(self._key) is self:
+            del _claims[self._key]
+
+
+_claims: dict[tuple[Path, int], Claim] = {}
+
+
+def _leave_claims_to_the_parent() -> None:
+    """A forked data loader would share the locks, and keep them if the job were killed."""
+    for claim in list(_claims.values()):
+        claim.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_claims_to_the_parent)
 
 
 def _try_lock(descriptor: int) -> bool:
-    """Unlike `flock`, this lock isn't inherited by data loaders, which may outlive a killed job."""
+    """Not `lockf`, whose lock goes when the process closes the file anywhere, as a copy does."""
     try:
         if sys.platform == "win32":
             import msvcrt
@@ -186,7 +203,7 @@ def _try_lock(descriptor: int) -> bool:
         else:
             import fcntl
 
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # any other error means that the file system has no locks
         return error.errno not in (errno.EACCES, errno.EAGAIN)
     return True

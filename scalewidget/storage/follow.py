@@ -6,6 +6,7 @@ import threading
 from dataclasses import replace
 
 from ..data.records import Notice
+from .allowance import TooCostly
 from .stored import StoredRun
 
 POLL_SECONDS = 0.5
@@ -31,6 +32,9 @@ class Follower:
             try:
                 self._stored.refresh()
                 trouble, failures = "", 0
+            except TooCostly as error:  # a part was skipped, so what comes later would mislead
+                data.add(Notice("follow", str(error)))
+                return
             except (OSError, ValueError) as error:
                 trouble, failures = f"The run can't be read any further. {error}", failures + 1
             if trouble != data.notices.get("follow", ""):

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import struct
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import MsgspecError
 from numpy.typing import NDArray
 
 from ..data.blocks import Block, Columns
@@ -18,14 +18,12 @@ from ..data.records import Shard, Status
 from ..data.run_data import Record
 from ..data.trace import Trace
 from . import rows, stream
+from .allowance import Allowance, TooCostly
 from .folder import StreamName, member
 from .restarts import NO_LIMIT, Stretch
 from .stream import Damaged, Span, Window
 
-_MALFORMED = (
-    *(ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError),
-    *(struct.error, zlib.error),
-)
+_MALFORMED = (ArithmeticError, LookupError, RecursionError, ValueError, zlib.error, MsgspecError)
 _STEPPED = (*rows.SERIES, "trace", "histogram", "incident", "optimizers")
 
 #: The first and the last step of each metric.
@@ -67,31 +65,44 @@ class StreamIndex:
         self.last_step: int | None = None
         #: The bytes read, and the file's size at the time.
         self.offset = self.size = 0
+        #: That of the last batch read.
+        self._checksum = b""
         self._layouts: dict[int, Columns] = {}
 
     @property
     def torn(self) -> bool:
         return self.size > self.offset
 
-    def advance(self, limits: Sequence[int] = ()) -> Iterator[News]:
+    def advance(self, limits: Sequence[int], allowance: Allowance) -> Iterator[News]:
         """Reads what has been appended. `limits` has the last step that counts in each stretch."""
-        with self.path.open("rb") as file:  # opening makes a network file system look again
-            self.size = file.seek(0, 2)
-        if self.size < self.offset:
-            raise ValueError(f"{self.path} has been replaced since it was read. Load it again.")
+        self.size = self.checked_size()
         if not self.torn:
             return
         for whole in stream.windows(self.path, self.offset, self.size):
             for window in self._cut_at_restarts(whole):
+                allowance.earn(window.span.end - window.span.start)
                 with reading(self.path):
                     self._begin_stretches(window)
+                    for row in map(window.row, window.rows_of("layout")):
+                        self._layouts[row.layout], cost = rows.read_layout(row.detail)
+                        allowance.spend(cost, "names")
                     at = len(self.stretches) - 1
                     news = self._take_in(window, limits[at] if at < len(limits) else NO_LIMIT)
-                self.offset = window.span.end
+                self.offset, self._checksum = window.span.end, window.checksum
                 yield news
+
+    def checked_size(self) -> int:
+        """The file's size now. It raises unless the file still ends what was read as it did."""
+        # Opening it makes a network file system look again.
+        with suppress(FileNotFoundError), self.path.open("rb") as file:
+            file.seek(self.offset - len(self._checksum))
+            if file.read(len(self._checksum)) == self._checksum:
+                return file.seek(0, 2)
+        raise stream.Replaced(self.path)
 
     def blocks(self, wanted: Extents) -> Iterator[Block]:
         """In the order written, the rows of each wanted metric that lie in its range of steps."""
+        self.checked_size()
         for span, extents, limit in self.chunks:
             if not any(_overlap(extents[m], wanted[m]) for m in extents.keys() & wanted.keys()):
                 continue
@@ -101,11 +112,12 @@ class StreamIndex:
                 if inside.any():
                     yield block if inside.all() else block.take(inside)
 
-    def trace(self, step: int) -> tuple[Trace, dict[str, Shard]]:
+    def trace(self, step: int, allowance: Allowance) -> tuple[Trace, dict[str, Shard]]:
+        self.checked_size()
         window = stream.window_at(self.path, self.traces[step][0])
         with reading(self.path):
             found = window.rows_of("trace")
-            return rows.read_trace(window, found[window.steps[found] == step][-1])
+            return rows.read_trace(window, found[window.steps[found] == step][-1], allowance)
 
     def _cut_at_restarts(self, window: Window) -> Iterable[Window]:
         if "restart" not in window.kinds:
@@ -116,10 +128,11 @@ class StreamIndex:
 
     def _begin_stretches(self, window: Window) -> None:
         if not self.ranks:
-            (rank, ranks, _), self.job = rows.read_start(window.row(0))
-            if rank != self.name.rank:
-                raise ValueError(f"it was written by rank {rank}")
-            self.ranks, self.stretches = ranks, [Stretch(None, (self.job or 0, 0))]
+            start = rows.read_start(window.row(0))
+            if start.rank != self.name.rank:
+                raise ValueError(f"it was written by rank {start.rank}")
+            self.ranks, self.job = start.ranks, start.job
+            self.stretches = [Stretch(None, (start.job or 0, 0))]
         for step in window.steps[window.rows_of("restart")].tolist():
             if not -1 <= step < rows.MAX_STEP:
                 raise ValueError("a step is out of range")
@@ -137,8 +150,6 @@ class StreamIndex:
         if len(ended := ended[ended <= limit]):
             self.first_step = self.first_step or int(ended.min())
             self.last_step = max(self.last_step or 0, int(ended.max()))
-        for row in map(window.row, window.rows_of("layout")):
-            self._layouts[row.layout] = rows.read_layout(row.detail)
 
         def counting(*kinds: str) -> NDArray[np.intp]:
             found = window.rows_of(*kinds)
@@ -184,6 +195,8 @@ def reading(path: Path) -> Iterator[None]:
     """Reports a row that has a good checksum, and still can't be understood, as damage."""
     try:
         yield
+    except TooCostly:
+        raise
     except _MALFORMED as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise Damaged(path, f"a record makes no sense ({why[:120]})") from error

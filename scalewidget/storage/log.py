@@ -7,6 +7,7 @@ disk refuses are kept and offered again, so a disk that is full for a while lose
 from __future__ import annotations
 
 import gc
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -27,11 +28,12 @@ MAX_QUEUED, MAX_UNWRITTEN_BYTES = 200_000, 1 << 26
 
 
 class Log:
-    """One rank's new stream. `on_trouble` is told once, on any thread, if writing fails."""
+    """One rank's new stream. `on_trouble` is told, on any thread, of each kind of trouble once."""
 
     def __init__(self, path: Path, placement: Placement, on_trouble: Callable[[str], None]) -> None:
         self._path, self._rank = path, placement.rank
-        self._on_trouble: Callable[[str], None] | None = on_trouble
+        self._on_trouble = on_trouble
+        self._told: set[str] = set()
         self._encoder = Encoder(placement)
         self._queue: deque[tuple[Record, ...]] = deque()
         self._unwritten = bytearray(HEADER)
@@ -98,7 +100,7 @@ class Log:
     def _write(self) -> None:
         """A network file system may report a failure only at `sync`, so all is written again."""
         assert self._file is not None
-        if not self._unwritten:
+        if not self._unwritten or self._is_lost(self._file):
             return
         try:
             self._file.seek(self._written)
@@ -114,11 +116,40 @@ class Log:
             self._written += len(self._unwritten)
             self._unwritten.clear()
 
+    def _is_lost(self, file: BinaryIO) -> bool:
+        """Writing to an open file succeeds even when it has been deleted, so we must look."""
+        try:
+            own = os.fstat(file.fileno())
+        except OSError:  # as when another host has deleted it; writing will report that
+            return False
+        if not own.st_nlink or not 0 <= own.st_size - self._written <= len(self._unwritten):
+            self._closing.set()
+            self._tell(
+                "lost",
+                f"{file.name} was deleted or overwritten, so this run is no longer being stored. "
+                "Training goes on, and run.save(path) stores what is in memory.",
+            )
+            return True
+        try:
+            in_place = os.path.samestat(own, os.stat(file.name))
+        except OSError:
+            in_place = False
+        if not (in_place and folder.is_run(self._path)):
+            self._tell(
+                "moved",
+                f"{self._path} no longer holds this run: it was moved, or a file of it is gone. "
+                f"Steps are still added to {Path(file.name).name}, wherever that is now.",
+            )
+        return False
+
     def _complain(self, cause: object, consequence: str) -> None:
-        on_trouble, self._on_trouble = self._on_trouble, None
-        if on_trouble is not None:
-            why = getattr(cause, "strerror", None) or cause
-            on_trouble(f"Can't write to {self._path}: {why}. {consequence} Training goes on.")
+        why = getattr(cause, "strerror", None) or cause
+        self._tell("disk", f"Can't write to {self._path}: {why}. {consequence} Training goes on.")
+
+    def _tell(self, kind: str, text: str) -> None:
+        if kind not in self._told:
+            self._told.add(kind)
+            self._on_trouble(text)
 
     def _release(self) -> None:
         try:

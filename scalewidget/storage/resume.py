@@ -68,4 +68,4 @@ def _ending(path: Path) -> tuple[int, int | None, bool]:
         count *= 4
     start = next(stream.windows(path, 0, min(size, 4096)), None)  # a log's first batch is small
     with reading(path):
-        return (start and rows.read_start(start.row(0))[1]) or 0, step, has_ended
+        return (rows.read_start(start.row(0)).job or 0) if start else 0, step, has_ended

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -30,10 +30,10 @@ from ..data.records import (
 from ..data.run_data import Record
 from ..data.table import Table
 from ..data.trace import Trace
-from . import traces
-from .folder import MAX_RANKS
+from . import schema, traces
+from .allowance import Allowance, cost_of_paths
+from .schema import check_below, decode, encode
 from .stream import WINDOW, Row, Window, batch_bytes
-from .traces import all_typed, dotted, index, one_of, to_json, typed
 
 #: For each kind of series, its values in a row: a fixed number, and so many for each name.
 SERIES = {
@@ -50,7 +50,6 @@ EVENTS = ("notice", "incident", "histogram")
 MAX_STEP = 2**53
 #: In these kinds of row, −1 stands for a name with no value, unless the detail says otherwise.
 _MARKED, _NO_VALUE = ("vector", "ratio", "rms", "row"), -1.0
-_OUTCOMES = ("captured", "replayed", "not_reproduced", "not_replayed", "update")
 _SCALAR = Columns(Layout(("",)), {})
 
 
@@ -64,7 +63,7 @@ class Encoder:
 
     def start(self, job: int = 0) -> Row:
         rank, ranks, _ = self._placement
-        return Row("start", detail=to_json({"rank": rank, "ranks": ranks, "job": job}))
+        return Row("start", detail=encode({"rank": rank, "ranks": ranks, "job": job}))
 
     def rows(self, records: Iterable[Record]) -> Iterator[Row]:
         for record in records:
@@ -100,7 +99,7 @@ class Encoder:
             if len(self._layouts) >= 1024:
                 self._layouts.clear()
             detail = {"names": layout.names, "aliases": layout.aliases, "shards": self._shards()}
-            yield Row("layout", layout=self._declared, detail=to_json(detail))
+            yield Row("layout", layout=self._declared, detail=encode(detail))
             self._layouts[layout] = self._declared
             self._declared += 1
         return self._layouts[layout]
@@ -130,7 +129,7 @@ class Encoder:
             detail["extras"] = traces.pack_extras(trace)
         yield Row("structure", trace.step, detail=traces.pack_structure(trace))
         yield Row("stats", trace.step, detail=traces.pack_stats(trace))
-        yield Row("trace", trace.step, values=(trace.loss_scale,), detail=to_json(detail))
+        yield Row("trace", trace.step, values=(trace.loss_scale,), detail=encode(detail))
 
 
 def _marked(values: NDArray[np.float64], marks: NDArray | None) -> tuple[NDArray, bytes]:
@@ -141,7 +140,7 @@ def _marked(values: NDArray[np.float64], marks: NDArray | None) -> tuple[NDArray
         values = np.where(marks == Mark.HELD, values, _NO_VALUE)
     masks = {"real": real, "unknown": unknown}
     detail = {key: np.flatnonzero(mask).tolist() for key, mask in masks.items() if mask.any()}
-    return values, to_json(detail) if detail else b""
+    return values, encode(detail) if detail else b""
 
 
 def _event_row(record: Record) -> Row:
@@ -150,23 +149,23 @@ def _event_row(record: Record) -> Row:
         case Histogram(step, name, edges, counts):
             return Row("histogram", step, name, values=np.concatenate([edges, counts]))
         case Notice(key, text):
-            return Row("notice", name=key, detail=to_json({"text": text}))
+            return Row("notice", name=key, detail=encode({"text": text}))
         case Incident():
             detail = {"outcome": record.outcome, "reason": record.reason, "ranks": record.ranks}
-            return Row("incident", record.step, detail=to_json(detail))
+            return Row("incident", record.step, detail=encode(detail))
         case OptimizerInfo():
             detail = {"names": record.names, "eps": record.eps, "unheld": record.unheld}
-            return Row("optimizers", record.step, detail=to_json(detail))
+            return Row("optimizers", record.step, detail=encode(detail))
         case ModelInfo():
             detail = {"name": record.name, "dtypes": record.dtypes, "devices": record.devices}
             detail |= {"parameters": record.parameters, "trainable": record.trainable}
-            return Row("model", detail=to_json(detail))
+            return Row("model", detail=encode(detail))
         case Restart(step):
             return Row("restart", step)
         case Status():
             detail = {"overhead": record.overhead, "interval": record.interval}
             detail["closed"] = record.state != "tracking"
-            return Row("status", detail=to_json(detail))
+            return Row("status", detail=encode(detail))
     raise TypeError(f"a {type(record).__name__} has no stored form")
 
 
@@ -188,12 +187,10 @@ def batches(rows: Iterable[Row]) -> Iterator[bytes]:
         yield batch_bytes(held)
 
 
-def read_start(row: Row) -> tuple[Placement, int | None]:
-    """The writer's place, and its job's number, which the first release did not store."""
-    detail = json.loads(row.detail)
-    ranks = index(detail["ranks"], MAX_RANKS + 1)
-    job = index(detail["job"], 2**62) if "job" in detail else None
-    return Placement(index(detail["rank"], ranks), ranks), job
+def read_start(row: Row) -> schema.Start:
+    start = decode(row.detail, schema.Start)
+    check_below(start.ranks, start.rank)
+    return start
 
 
 def ended(window: Window) -> NDArray[np.intp]:
@@ -204,13 +201,14 @@ def ended(window: Window) -> NDArray[np.intp]:
 
 
 @functools.lru_cache(maxsize=256)
-def read_layout(detail: bytes) -> Columns:
-    stored = json.loads(detail)
-    names = tuple(map(dotted, typed(stored["names"], list)))
-    if len(set(names)) < len(names):
+def read_layout(detail: bytes) -> tuple[Columns, int]:
+    """Also gives the cost of working out its modules."""
+    stored = decode(detail, schema.Layout)
+    if len(set(stored.names)) < len(stored.names):
         raise ValueError("a layout repeats a name")
-    aliases = tuple((dotted(name), index(at, len(names))) for name, at in stored["aliases"])
-    return Columns(_shared(Layout(names, aliases)), _read_shards(stored["shards"]))
+    check_below(len(stored.names), *(at for _, at in stored.aliases))
+    cost = cost_of_paths([*stored.names, *(name for name, _ in stored.aliases)])
+    return Columns(_shared(Layout(stored.names, stored.aliases)), _shards(stored.shards)), cost
 
 
 @functools.lru_cache(maxsize=256)
@@ -219,11 +217,10 @@ def _shared(layout: Layout) -> Layout:
     return layout
 
 
-def _read_shards(stored: Mapping[str, list]) -> dict[str, Shard]:
-    return {
-        name: Shard(index(piece, pieces), index(pieces, MAX_RANKS + 1))
-        for name, (piece, pieces) in stored.items()
-    }
+def _shards(stored: schema.Shards) -> dict[str, Shard]:
+    for piece, pieces in stored.values():
+        check_below(pieces, piece)
+    return {name: Shard(*shard) for name, shard in stored.items()}
 
 
 def read_blocks(window: Window, layouts: Mapping[int, Columns]) -> Iterator[Block]:
@@ -249,9 +246,9 @@ def _read_marks(block: Block, details: Mapping[bytes, list[int]]) -> NDArray[np.
     width = len(block.columns.layout.names)
     marks = (block.values[:, :width] == _NO_VALUE).view(np.uint8)  # True is `Mark.ABSENT`
     for detail, rows in details.items():
-        stored = json.loads(detail)
-        for key, mark in (("real", Mark.HELD), ("unknown", Mark.UNKNOWN)):
-            marks[np.ix_(rows, [index(at, width) for at in stored.get(key, ())])] = mark
+        stored = decode(detail, schema.Marks)
+        marks[np.ix_(rows, stored.real)] = Mark.HELD
+        marks[np.ix_(rows, stored.unknown)] = Mark.UNKNOWN
     return marks if marks.any() else None
 
 
@@ -263,28 +260,29 @@ def _check_buckets(block: Block) -> None:
         raise ValueError("a thinned point lies outside its bucket")
 
 
-def read_trace(window: Window, at: int) -> tuple[Trace, dict[str, Shard]]:
+def read_trace(window: Window, at: int, allowance: Allowance) -> tuple[Trace, dict[str, Shard]]:
     """The trace whose last row is `at`, and the shards that its parameters are."""
     structure, stats, row = map(window.row, range(at - 2, at + 1))
     if (structure.kind, stats.kind) != ("structure", "stats"):
         raise ValueError("a trace lacks one of its parts")
-    detail, fields = json.loads(row.detail), traces.unpack_structure(structure.detail)
+    detail = decode(row.detail, schema.Trace)
+    fields = traces.unpack_structure(structure.detail, allowance)
     trace = Trace(
         step=row.step,
         **fields,
-        **traces.unpack_stats(stats.detail, len(fields["nodes"])),
-        origin=one_of(detail["origin"], "probe", "step", "replay"),
+        **traces.unpack_stats(stats.detail, len(fields["nodes"]), allowance),
+        origin=detail.origin,
         loss_scale=float(row.values[0]),
-        keep=typed(detail["keep"], bool),
-        notices=all_typed(detail["notices"], str),
-        extras=traces.unpack_extras(detail.get("extras", {})),
-        peers=all_typed(detail.get("peers", []), int),
+        keep=detail.keep,
+        notices=detail.notices,
+        extras=traces.unpack_extras(detail.extras),
+        peers=detail.peers,
     )
-    return trace, _read_shards(detail["shards"])
+    return trace, _shards(detail.shards)
 
 
 def is_kept(row: Row) -> bool:
-    return typed(json.loads(row.detail)["keep"], bool)
+    return decode(row.detail, schema.Kept).keep
 
 
 def read_event(row: Row) -> Record:
@@ -294,29 +292,21 @@ def read_event(row: Row) -> Record:
         if len(edges) != len(counts) + 1:
             raise ValueError("a histogram's edges don't match its counts")
         return Histogram(row.step, row.name, edges, counts)
-    detail = json.loads(row.detail)
     match row.kind:
         case "notice":
-            return Notice(row.name, typed(detail["text"], str))
+            return Notice(row.name, decode(row.detail, schema.Notice).text)
         case "incident":
-            outcome, reason = one_of(detail["outcome"], *_OUTCOMES), typed(detail["reason"], str)
-            return Incident(row.step, outcome, reason, all_typed(detail["ranks"], int))
+            i = decode(row.detail, schema.Incident)
+            return Incident(row.step, i.outcome, i.reason, i.ranks)
         case "optimizers":
-            names, unheld = all_typed(detail["names"], str), all_typed(detail["unheld"], str)
-            return OptimizerInfo(row.step, names, _number(detail["eps"]), unheld)
+            o = schema.decode_with_nans(row.detail, schema.Optimizers)
+            return OptimizerInfo(row.step, o.names, _finite(o.eps), o.unheld)
         case "model":
-            return ModelInfo(
-                name=typed(detail["name"], str),
-                parameters=index(detail["parameters"], 2**63),
-                trainable=index(detail["trainable"], 2**63),
-                dtypes=all_typed(detail["dtypes"], str),
-                devices=all_typed(detail["devices"], str),
-            )
-    interval = None if detail["interval"] is None else typed(detail["interval"], int)
-    return Status(
-        "finished" if detail.get("closed") else "stored", _number(detail["overhead"]), interval
-    )
+            m = decode(row.detail, schema.Model)
+            return ModelInfo(m.name, m.parameters, m.trainable, m.dtypes, m.devices)
+    s = schema.decode_with_nans(row.detail, schema.Status)
+    return Status("finished" if s.closed else "stored", _finite(s.overhead), s.interval)
 
 
-def _number(value: Any) -> float | None:
-    return float(value) if value is not None and np.isfinite(float(value)) else None
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from ..data.records import Notice, Placement, Restart
+from ..data.records import LOG_TROUBLE, Notice, Placement, Restart
 from ..data.run_data import Record, RunData
 from . import folder, stream
 from .folder import StreamName
@@ -21,7 +21,7 @@ def facts_of(data: RunData) -> list[Record]:
     return [
         data.info,
         replace(data.status, state="stored"),
-        *(Notice(key, text) for key, text in data.notices.items()),
+        *(Notice(key, text) for key, text in data.notices.items() if key != LOG_TROUBLE),
         *data.incidents.values(),
         *([data.optimizers] if data.optimizers else []),
         *(histogram for held in data.histograms.values() for histogram in held.values()),
@@ -47,6 +47,7 @@ def save_stored(stored: StoredRun, path: Path) -> None:
 
 
 def _contents(source: StreamIndex, size: int) -> Iterator[bytes]:
+    source.checked_size()
     with source.path.open("rb") as file:
         for start in range(0, size, stream.WINDOW):
             yield file.read(min(stream.WINDOW, size - start))

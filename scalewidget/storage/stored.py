@@ -28,7 +28,9 @@ from ..data.records import START_OVER, Histogram, Incident, Notice, Status
 from ..data.run_data import MAX_TRACES, Record, RunData
 from ..data.trace import Trace
 from . import folder, restarts
+from .allowance import Allowance, TooCostly
 from .index import Extents, StreamIndex, spanning
+from .stream import Replaced
 
 #: Tensors, summed over the ranks, past which no more traces are decoded in one refresh.
 DECODED_TENSORS = 100_000
@@ -88,10 +90,11 @@ class StoredRun:
                 changes = self._read_streams()
             self._apply(changes)
 
-    def trace(self, step: int) -> Trace:
+    def trace(self, step: int, allowance: Allowance | None = None) -> Trace:
         with self._lock:
+            allowance = allowance or self._allowance()
             latest = {s.name.rank: s for s in self.streams if step in s.traces}
-            parts = {rank: stream.trace(step) for rank, stream in latest.items()}
+            parts = {rank: stream.trace(step, allowance) for rank, stream in latest.items()}
         size = max(stream.ranks for stream in latest.values())
         return parts[0][0] if size == 1 else ranks.merge_traces(parts, size)
 
@@ -106,23 +109,29 @@ class StoredRun:
         (low, high), chosen = _selection(steps)
         with self._lock:
             streams = self.streams
+            allowance = self._allowance("Ask for less of it, with names=, metrics= or steps=.")
             known = {metric for s in streams for chunk in s.chunks for metric in chunk.extents}
             wanted = {m: (low, high) for m in known if metrics is None or m in metrics}
             alone = (stream.blocks(wanted) for stream in streams if stream.ranks == 1)
-            found = chain(chain.from_iterable(alone), self._merged(wanted))
+            found = chain(chain.from_iterable(alone), self._merged(wanted, allowance))
             kept = (b if b.kind == "bucket" else b.take(chosen(b.steps)) for b in found)
             for block in blocks.gathered(block for block in kept if len(block.steps)):
-                blocks.put(history, block, names)
+                allowance.put(history, block, names)
         return history
+
+    def _allowance(self, fix: str = "") -> Allowance:
+        return Allowance(self.path, sum(stream.offset for stream in self._streams.values()), fix)
 
     def _read_streams(self) -> _Changes:
         names = folder.streams(self.path)
         if self._sizes.keys() - names:
-            raise ValueError(f"{self.path} has been replaced since it was read. Load it again.")
+            raise Replaced(self.path)
+        if names != sorted(self._streams):
+            folder.check_distinct(self.path, names)
         for name in set(names) - self._streams.keys():
             self._streams[name] = StreamIndex(self.path, name)
-        changes = _Changes()
-        self._put(self._read(changes))
+        changes = _Changes(self._allowance())
+        self._put(self._read(changes), changes.allowance)
         return changes
 
     def _has_given_way(self) -> bool:
@@ -149,10 +158,10 @@ class StoredRun:
         """Gives the blocks that need no merging, and notes all else in `changes`."""
         for stream in self.streams:
             try:
-                for news in stream.advance(self._limits.get(stream.name, ())):
+                for news in stream.advance(self._limits.get(stream.name, ()), changes.allowance):
                     changes.steps.append(news.steps)
                     changes.captured.update(news.captured)
-                    self.data.add(*self._merged_events(stream, news.events))
+                    self.data.add(*self._merged_events(stream, news.events, changes.allowance))
                     if stream.ranks == 1:
                         yield from news.blocks
                     else:
@@ -170,18 +179,18 @@ class StoredRun:
             at = now if self._opened else min(stream.path.stat().st_mtime, now)
             self._updated = max(self._updated or 0, at)
 
-    def _put(self, found: Iterable[Block]) -> None:
+    def _put(self, found: Iterable[Block], allowance: Allowance) -> None:
         for block in blocks.gathered(found):
             with self.data.lock:
-                blocks.put(self.data.history, block)
+                allowance.put(self.data.history, block)
                 self.data.reach(int(block.steps.min()), int(block.last_steps.max()))
 
     def _apply(self, changes: _Changes) -> None:
-        self._put(self._merged(changes.extents))
+        self._put(self._merged(changes.extents, changes.allowance), changes.allowance)
         if changes.steps:
             self._steps = np.unique(np.concatenate([self._steps, *changes.steps]))
         self._captured |= changes.captured
-        self._load_traces(changes.captured)
+        self._load_traces(changes.captured, changes.allowance)
         notices = [n for n in self._notices() if self.data.notices.get(n.key, "") != n.text]
         if changes.steps:
             self._mark_restarts()
@@ -191,11 +200,14 @@ class StoredRun:
         if changes.error:
             raise changes.error
 
-    def _merged_events(self, stream: StreamIndex, events: list[Record]) -> list[Record]:
+    def _merged_events(
+        self, stream: StreamIndex, events: list[Record], allowance: Allowance
+    ) -> list[Record]:
         merged: list[Record] = []
         for event in events:
             if isinstance(event, Incident):
                 other = self.data.incidents.get(event.step) if stream.ranks > 1 else None
+                allowance.spend(16 * len(other.ranks) if other else 0, "non-finite steps")
                 merged.append(ranks.merge_incidents(other, event) if other else event)
                 continue
             if not isinstance(event, Notice):
@@ -217,7 +229,7 @@ class StoredRun:
         writers = [stream for rank, stream in latest.items() if rank < size]
         return "finished" if writers and all(s.closed for s in writers) else "following"
 
-    def _merged(self, wanted: Extents) -> Iterator[Block]:
+    def _merged(self, wanted: Extents, allowance: Allowance) -> Iterator[Block]:
         """The history of the streams that are one rank of several, a slab of steps at a time."""
         streams = [stream for stream in self.streams if stream.ranks > 1]
         for slab in _slabs(streams, wanted) if streams and wanted else ():
@@ -226,12 +238,15 @@ class StoredRun:
                 own: dict[str, list[Block]] = {}
                 for block in blocks.gathered(b for part in parts for b in part.blocks(slab)):
                     own.setdefault(block.metric, []).append(block)
+                    allowance.spend(
+                        2 * len(block.steps) * len(block.columns.layout.aliases), "names"
+                    )
                 for metric, held in own.items():
                     found.setdefault(metric, []).append(held)
             for by_rank in found.values():
                 yield from ranks.merge_blocks(by_rank)
 
-    def _load_traces(self, steps: set[int]) -> None:
+    def _load_traces(self, steps: set[int], allowance: Allowance) -> None:
         """The last, the first and the kept ones; then as even a spread as time allows."""
         if not steps:
             return
@@ -242,7 +257,12 @@ class StoredRun:
         for step in list({**needed, **dict.fromkeys(_spread(ordered))})[:MAX_TRACES]:
             if tensors > DECODED_TENSORS and step not in needed:
                 break
-            self.data.add(trace := self.trace(step))
+            try:
+                self.data.add(trace := self.trace(step, allowance))
+            except TooCostly:
+                if step in list(needed)[:4]:
+                    raise
+                break  # the rest can still be read one at a time
             tensors += len(trace.nodes) * max(len(trace.by_rank), 1)
 
     def _notices(self) -> Iterator[Notice]:
@@ -257,7 +277,8 @@ class StoredRun:
 
 
 class _Changes:
-    def __init__(self) -> None:
+    def __init__(self, allowance: Allowance) -> None:
+        self.allowance = allowance
         self.extents: Extents = {}
         self.steps: list[Steps] = []
         self.captured: set[int] = set()

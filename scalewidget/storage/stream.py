@@ -1,8 +1,8 @@
 """An append-only Arrow IPC stream whose batches each end in a checksum.
 
-Nothing reaches Arrow's parser until its checksum holds. That tells a torn end, which a killed
-writer leaves and which is skipped, from damage, which has whole batches after it. Files are read
-in windows and never mapped or held open, as a network file system requires.
+A batch's columns are parsed only if its checksum holds. A killed writer leaves a torn end, which is
+skipped. A bad batch that has whole ones after it is damage. Files are read in windows, and never
+mapped or held open, as a network file system requires.
 """
 
 from __future__ import annotations
@@ -42,9 +42,8 @@ MAX_BATCH = 1 << 28
 _AHEAD = 16  # windows
 _MARKER = b"\xff\xff\xff\xff"
 _MAX_METADATA = 4096
-#: The marker, and a length of metadata under 4096 that is a multiple of 8.
-_BATCH_START = re.compile(rb"(?=\xff{4}[%s][\x01-\x0f]\0\0)" % re.escape(bytes(range(0, 256, 8))))
-_RECORD_BATCH = 3
+#: The marker that starts a message, and a length of metadata under 4096.
+_BATCH_START = re.compile(rb"(?s)(?=\xff{4}.[\x01-\x0f]\0\0)")
 _READING = pa.ipc.IpcReadOptions(use_threads=False)
 _NO_VALUES: NDArray[np.float64] = np.zeros(0)
 
@@ -72,6 +71,14 @@ class Damaged(ValueError):
         )
 
 
+class Replaced(ValueError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(
+            f"{path} has been changed or removed since it was read. If the run was replaced, load "
+            "it again."
+        )
+
+
 def batch_bytes(rows: Sequence[Row]) -> bytes:
     kinds, steps, names, layouts, values, details = zip(*rows, strict=True)
     offsets = np.cumsum([0, *map(len, values)], dtype=np.int32)
@@ -86,20 +93,20 @@ def batch_bytes(rows: Sequence[Row]) -> bytes:
 class Window:
     """Consecutive batches as columns. Strings are codes into `kinds` and `names`."""
 
-    def __init__(self, path: Path, data: bytes, start: int, ends: list[tuple[int, int]]) -> None:
-        """`ends` has each batch's end in `data`, and its number of rows."""
-        self.span = Span(start, start + ends[-1][0])
-        self._ends = ends
+    def __init__(self, path: Path, data: bytes, start: int, ends: list[int]) -> None:
+        """`ends` has each batch's end in `data`."""
+        self.span = Span(start, start + ends[-1])
+        self._ends, self.checksum = ends, data[ends[-1] - 8 : ends[-1]]
         try:
-            reader = pa.ipc.open_stream(HEADER + memoryview(data)[: ends[-1][0]], options=_READING)
+            reader = pa.ipc.open_stream(HEADER + memoryview(data)[: ends[-1]], options=_READING)
             table = reader.read_all().drop_columns("check")
             table.validate(full=True)
-            table = table.combine_chunks()
+            self._batches, table = table.column(0), table.combine_chunks()
         except (pa.ArrowException, OSError) as error:
             raise Damaged(path, f"Arrow rejects it ({str(error)[:100]})") from None
         kinds, steps, names, layouts, values, self._details = (c.chunk(0) for c in table.columns)
-        if any(column.null_count for column in (*table.columns, values.values)):
-            raise Damaged(path, "it holds nulls")
+        if any(column.null_count for column in (*table.columns, values.values)) or not len(table):
+            raise Damaged(path, "it holds nulls, or no rows")
         self.kinds, self.kind_codes = _coded(kinds)
         self.names, self.name_codes = _coded(names)
         self.steps: NDArray[np.int64] = steps.to_numpy()
@@ -137,8 +144,9 @@ class Window:
 
     def spans_of(self, rows: NDArray[np.intp]) -> list[Span]:
         """The batch that holds each row."""
-        edges = [self.span.start, *(self.span.start + end for end, _ in self._ends)]
-        batches = np.searchsorted(np.cumsum([count for _, count in self._ends]), rows, "right")
+        edges = [self.span.start, *(self.span.start + end for end in self._ends)]
+        counts = [len(batch) for batch in self._batches.iterchunks()] if len(rows) else []
+        batches = np.searchsorted(np.cumsum(counts), rows, "right")
         return [Span(edges[i], edges[i + 1]) for i in batches]
 
 
@@ -167,29 +175,24 @@ def _windows(path: Path, start: int, size: int) -> Generator[Window]:
     with path.open("rb") as file:
         start = start or _header_size(path, file.read(8 + _MAX_METADATA))
         while 0 < start < size:
-            data = _read(file, start, min(WINDOW, size - start))
-            needed, _ = _measure(data, 0)
-            if len(data) < needed <= size - start:
-                data = _read(file, start, needed)
-            ends = _whole_batches(data)
-            if not ends:
-                if size - start > MAX_BATCH or _first_batch(_read(file, start, size - start)):
-                    raise Damaged(path, f"the record at byte {start:,} fails its checksum")
-                return
+            count, most = WINDOW, min(size - start, MAX_BATCH)
+            while not (ends := _whole_batches(data := _read(file, start, min(count, most)))):
+                if count >= most:
+                    if size - start > MAX_BATCH or _first_batch(data):
+                        raise Damaged(path, f"the record at byte {start:,} fails its checksum")
+                    return
+                count *= 4
             yield Window(path, data, start, ends)
-            start += ends[-1][0]
+            start += ends[-1]
 
 
 def window_at(path: Path, span: Span) -> Window:
     """Batches that were read before."""
-    try:
-        with path.open("rb") as file:
-            data = _read(file, span.start, span.end - span.start)
-    except FileNotFoundError:
-        data = b""
+    with path.open("rb") as file:
+        data = _read(file, span.start, span.end - span.start)
     ends = _whole_batches(data)
-    if not ends or span.start + ends[-1][0] != span.end:
-        raise ValueError(f"{path} has been changed or removed since it was read. Load it again.")
+    if not ends or span.start + ends[-1] != span.end:
+        raise Replaced(path)
     return Window(path, data, span.start, ends)
 
 
@@ -222,50 +225,43 @@ def _header_size(path: Path, head: bytes) -> int:
     raise Damaged(path, "it does not start as a run's stream does")
 
 
-def _measure(data: bytes, at: int) -> tuple[int, int]:
-    """The bytes and rows of the batch that starts here, or zeros if none does.
-
-    It reads Arrow's `Message` flatbuffer directly, since pyarrow tells neither without the body,
-    and would inflate a compressed body to any size.
-    """
-    unpack = struct.unpack_from
+def _batch_size(data: bytes, at: int) -> int:
+    """The bytes of the uncompressed batch that starts here, or 0 if none does."""
+    reader = pa.BufferReader(memoryview(data)[at:])
     try:
-        marker, metadata, root = unpack("<4sII", data, at)
-        message = at + 8 + root
-        kind, header, body = unpack("<3H", data, message - unpack("<i", data, message)[0] + 6)
-        size = 8 + metadata + unpack("<Q", data, message + body)[0]
-        batch = message + header + unpack("<I", data, message + header)[0]
-        fields, _, length = unpack("<3H", data, batch - unpack("<i", data, batch)[0])
-        (rows,) = unpack("<Q", data, batch + length)
-        plain = data[message + kind] == _RECORD_BATCH and fields == 10  # a fourth is compression
-    except (struct.error, IndexError):
-        return 0, 0
-    fits = metadata <= _MAX_METADATA and 0 < 8 * rows < size <= MAX_BATCH
-    return (size, rows) if marker == _MARKER and plain and fits else (0, 0)
+        message = pa.ipc.read_message(reader)
+    except (pa.ArrowException, OSError, EOFError):
+        return 0
+    if message.type != "record batch" or message.metadata_version != pa.MetadataVersion.V5:
+        return 0
+    # pyarrow can't say whether a batch is compressed, and would inflate it to any size. So this
+    # follows the flatbuffer to its `RecordBatch`, in which a fourth field would be compression.
+    flat, unpack = message.metadata, struct.unpack_from
+    (root,) = unpack("<I", flat)
+    header = root + unpack("<H", flat, root - unpack("<i", flat, root)[0] + 8)[0]
+    batch = header + unpack("<I", flat, header)[0]
+    fields = (unpack("<H", flat, batch - unpack("<i", flat, batch)[0])[0] - 4) // 2
+    return reader.tell() if fields == 3 else 0
 
 
-def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[tuple[int, int]]:
-    view = memoryview(data)
-    ends: list[tuple[int, int]] = []
-    head = None
-    while len(ends) != most:
-        if head is None or not data.startswith(head, at):  # most are shaped as the last one was
-            size, rows = _measure(data, at)
-            if not size:
-                break
-            head = data[at : at + 8 + int.from_bytes(data[at + 4 : at + 8], "little")]
+def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[int]:
+    """Where each batch ends, up to the first that is cut short or fails its checksum."""
+    view, ends = memoryview(data), list[int]()
+    sizes: dict[bytes, int] = {}  # by metadata, which most batches share with an earlier one
+    while len(ends) != most and data.startswith(_MARKER, at):
+        head = data[
+            at : at + 8 + min(int.from_bytes(view[at + 4 : at + 8], "little"), _MAX_METADATA)
+        ]
+        size = sizes[head] = sizes.get(head) or _batch_size(data, at)
         end = at + size
-        if end > len(data):
+        if not size or view[end - 8 : end] != struct.pack("<Q", zlib.crc32(view[at : end - 8])):
             break
-        if zlib.crc32(view[at : end - 8]) != struct.unpack_from("<Q", data, end - 8)[0]:
-            break
-        ends.append((end, rows))
-        at = end
+        ends.append(at := end)
     return ends
 
 
 def _first_batch(data: bytes) -> int | None:
     """Where the first whole batch after the first byte starts."""
     starts = (match.start() for match in _BATCH_START.finditer(data, 1))
-    candidates = islice((at for at in starts if _measure(data, at)[0]), 16)
+    candidates = islice((at for at in starts if _batch_size(data, at)), 16)
     return next((at for at in candidates if _whole_batches(data, at, most=1)), None)

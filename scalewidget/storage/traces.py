@@ -1,69 +1,31 @@
-"""A trace as two packed parts: its structure, which steps mostly share, and its statistics.
-
-Stored names are spelt out here, so that renaming a field in memory can't change the format.
-"""
+"""A trace as two packed parts: its structure, which steps mostly share, and its statistics."""
 
 from __future__ import annotations
 
 import functools
-import json
-import struct
 import zlib
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from ..data.graph import Edge, Graph, GraphNode, Saved
 from ..data.stats import Stats
 from ..data.trace import Node, Source, Trace
+from . import schema
+from .allowance import Allowance, cost_of_paths
+from .schema import check_below
 
 MAX_UNPACKED = 1 << 28
-MAX_DEPTH = 256
 #: Past the exponents of float64, even after division by a loss scale.
 _MAX_EXPONENT = 4096
 _NUMBERS = 12
 
-_T = TypeVar("_T")
 
-
-def to_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
-def typed(value: object, kind: type[_T]) -> _T:
-    if type(value) is not kind:
-        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
-    return value
-
-
-def all_typed(values: object, kind: type[_T]) -> tuple[_T, ...]:
-    return tuple(typed(value, kind) for value in typed(values, list))
-
-
-def one_of(value: object, *choices: str) -> Any:
-    if value not in choices:
-        raise ValueError(f"{value!r:.40} is none of {', '.join(choices)}")
-    return value
-
-
-def dotted(name: object) -> str:
-    """Every level of a name becomes a row of its own."""
-    text = typed(name, str)
-    if text.count(".") > MAX_DEPTH:
-        raise ValueError(f"a name is more than {MAX_DEPTH} levels deep")
-    return text
-
-
-def index(value: object, count: int) -> int:
-    if type(value) is not int or not 0 <= value < count:
-        raise ValueError(f"{value!r:.40} is not an index below {count:,}")
-    return value
-
-
-def _unpacked(packed: bytes) -> bytes:
+def _unpacked(packed: bytes, allowance: Allowance) -> bytes:
+    """Each byte is charged four times, for the copies that decoding and showing make."""
     unpacker = zlib.decompressobj()
-    data = unpacker.decompress(packed, MAX_UNPACKED)
+    data = unpacker.decompress(packed, min(MAX_UNPACKED, allowance.left // 4 + 1))
+    allowance.spend(4 * len(data), "captured steps")
     if not unpacker.eof:
         raise ValueError(f"a trace is cut short, or larger than {MAX_UNPACKED >> 20} MiB")
     return data
@@ -89,63 +51,48 @@ def pack_structure(trace: Trace) -> bytes:
         ],
         "edges": [(edge.source, edge.target, edge.shape) for edge in trace.graph.edges],
     }
-    return zlib.compress(to_json(structure), 1)
+    return zlib.compress(schema.encode(structure), 1)
+
+
+def unpack_structure(packed: bytes, allowance: Allowance) -> dict[str, Any]:
+    """The keywords of a `Trace` that the structure gives."""
+    text = _unpacked(packed, allowance)
+    allowance.spend(40 * text.count(b","), "captured steps")  # each value becomes an object
+    fields, cost = _structure(text)
+    allowance.spend(cost, "captured steps")
+    return fields
 
 
 @functools.lru_cache(maxsize=4)
-def unpack_structure(packed: bytes) -> dict[str, Any]:
-    """The keywords of a `Trace` that the structure gives."""
-    stored = json.loads(_unpacked(packed))
-    nodes = tuple(_node(at, *fields[:13]) for at, fields in enumerate(stored["nodes"]))
-    count = len(nodes)
-    functions = tuple(_function(count, *fields[:4]) for fields in stored["functions"])
-    edges = tuple(
-        Edge(
-            index(source, len(functions)),
-            index(target, len(functions)),
-            None if shape is None else all_typed(shape, int),
-        )
-        for source, target, shape, *_ in stored["edges"]
-    )
-    return {
-        "nodes": nodes,
-        "modules": {dotted(path): typed(name, str) for path, name in stored["modules"].items()},
-        "outputs": {dotted(path): index(at, count) for path, at in stored["outputs"].items()},
-        "aliases": {dotted(name): dotted(id_) for name, id_ in stored.get("aliases", {}).items()},
-        "roots": tuple(index(at, count) for at in stored["roots"]),
-        "graph": Graph(functions, edges),
-    }
+def _structure(text: bytes) -> tuple[dict[str, Any], int]:
+    """Also gives the cost of showing and diagnosing it."""
+    stored = schema.decode(text, schema.Structure)
+    nodes, functions = tuple(map(_node, stored.nodes)), tuple(map(_function, stored.functions))
+    edges = tuple(Edge(edge.source, edge.target, edge.shape) for edge in stored.edges)
+    for at, node in enumerate(nodes):
+        check_below(at, *node.producers)
+    rows = (function.row for function in functions if function.row is not None)
+    check_below(len(nodes), *stored.roots, *stored.outputs.values(), *rows)
+    check_below(len(functions), *(end for edge in edges for end in edge[:2]))
+    paths = {*stored.modules, *stored.outputs, *(node.module for node in nodes)}
+    paths.update(node.id for node in nodes if node.kind == "parameter")
+    cost = cost_of_paths(paths) + 1000 * len(nodes) + 300 * len(functions)
+    fields = {"modules": stored.modules, "outputs": stored.outputs, "roots": stored.roots}
+    return {"nodes": nodes, "graph": Graph(functions, edges), **fields}, cost
 
 
-def _node(at: int, *fields: Any) -> Node:
-    id_, module, op, kind, shape, dtype, producers = fields[:7]
-    grad, view, indirect, label, note, source = fields[7:]
+def _node(n: schema.Node) -> Node:
     return Node(
-        id=dotted(id_),
-        module=dotted(module),
-        op=typed(op, str),
-        kind=one_of(kind, "input", "parameter", "activation"),
-        shape=all_typed(shape, int),
-        dtype=typed(dtype, str),
-        producers=tuple(index(producer, at) for producer in producers),
-        requires_grad=typed(grad, bool),
-        view=typed(view, bool),
-        indirect=typed(indirect, bool),
-        label=typed(label, str),
-        note=typed(note, str),
-        source=None
-        if source is None
-        else Source(typed(source[0], str), typed(source[1], int), typed(source[2], str)),
+        *(n.id, n.module, n.op, n.kind, n.shape, n.dtype, n.producers, n.requires_grad, n.view),
+        label=n.label,
+        source=Source(n.source.file, n.source.line, n.source.code) if n.source else None,
+        note=n.note,
+        indirect=n.indirect,
     )
 
 
-def _function(nodes: int, label: object, kind: object, row: object, saved: Iterable) -> GraphNode:
-    return GraphNode(
-        typed(label, str),
-        one_of(kind, "function", "leaf", "output"),
-        None if row is None else index(row, nodes),
-        tuple(Saved(typed(s[0], str), typed(s[1], str), typed(s[2], int)) for s in saved),
-    )
+def _function(f: schema.Function) -> GraphNode:
+    return GraphNode(f.label, f.kind, f.row, tuple(Saved(s.name, s.text, s.bytes) for s in f.saved))
 
 
 def pack_extras(trace: Trace) -> dict[str, dict[str, list[str]]]:
@@ -184,15 +131,14 @@ def pack_stats(trace: Trace) -> bytes:
     return zlib.compress(np.concatenate(numbers, dtype="<f8").tobytes(), 1)
 
 
-def unpack_stats(packed: bytes, nodes: int) -> dict[str, Any]:
+def unpack_stats(packed: bytes, nodes: int, allowance: Allowance) -> dict[str, Any]:
     """The keywords `fwd` and `bwd` of a `Trace`."""
-    data = _unpacked(packed)
-    numbers = np.frombuffer(data, "<f8")
-    count = index(int(struct.unpack_from("<d", data)[0]), 2 * nodes + 1)
+    numbers = np.frombuffer(_unpacked(packed, allowance), "<f8")
+    count = int(numbers[0])
     positions, table, counts = np.split(numbers[1:], [2 * nodes, 2 * nodes + count * _NUMBERS])
     table = table.reshape(count, _NUMBERS)
     sound = (
-        len(positions) == 2 * nodes
+        0 <= count <= len(positions) == 2 * nodes
         and table[:, 11].sum() == len(counts)
         and (np.abs(table[:, 10:]) <= _MAX_EXPONENT).all()
         and all(((n >= 0) & (n < 2**63)).all() for n in (table[:, :4], table[:, 11], counts))
@@ -200,6 +146,8 @@ def unpack_stats(packed: bytes, nodes: int) -> dict[str, Any]:
     )
     if not sound:
         raise ValueError("a trace's statistics don't add up")
+    # Merging ranks makes bins for all the exponents between their ranges.
+    allowance.spend(300 * count + 8 * int(np.abs(table[:, 10]).sum()), "captured steps")
     bins, start = counts.astype(np.int64), 0
     distinct: dict[float, Stats | None] = {-1: None}
     for at, row in enumerate(table.tolist()):

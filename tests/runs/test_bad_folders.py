@@ -174,7 +174,7 @@ def test_a_compressed_batch_is_never_inflated(holding):
     sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
     pa.ipc.new_stream(sink, stream.SCHEMA, options=options).write_batch(batch)
     message = sink.getvalue().to_pybytes()[len(stream.HEADER) :]
-    assert stream._measure(message, 0) == (0, 0)
+    assert stream._batch_size(message, 0) == 0
     with pytest.raises(ValueError, match="is damaged"):
         holding(start, message, two)
 
