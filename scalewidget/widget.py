@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
-from .data.finding import Finding
 from .data.records import ModelInfo, Status
 from .data.run_data import RunData
 from .data.words import suggestion
@@ -19,9 +20,11 @@ from .run import Run
 from .storage.folder import as_path
 from .tracker import Tracker
 from .views.dashboard import Dashboard
+from .views.fallback import fallback_html, summary_line
 from .views.feed import Feed, Feeds
 from .views.pair import pair_summary
 from .views.publisher import Publisher
+from .views.still import Still
 
 if TYPE_CHECKING:
     import bqplot
@@ -33,13 +36,46 @@ if TYPE_CHECKING:
     RunLike: TypeAlias = "Run | Tracker | ScaleWidget | str | os.PathLike[str]"
 
 _TRAITS = ("selected", "expanded", "metric", "view", "layout")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _documented_by_tracker(method: _Method) -> _Method:
+    """Gives a method the docstring of `Tracker`'s method of the same name."""
+    text = getattr(Tracker, method.__name__).__doc__ or ""
+    method.__doc__ = re.sub(r"\btracker(?=\.\w)", "w", text)
+    return method
+
+
+def _share_tracker_arguments(cls: Any) -> None:
+    """Copies the lines under `Args:` in `Tracker`'s docstring, and lists the traits as keywords."""
+    found = re.search(r"^Args:\n((?: +.*\n?)+)", inspect.getdoc(Tracker) or "", re.M)
+    if found and cls.__doc__:  # `python -OO` strips both
+        cls.__doc__ = inspect.cleandoc(cls.__doc__).replace("{tracker_arguments}", found[1].strip())
+    kind, signature = inspect.Parameter.KEYWORD_ONLY, inspect.signature(cls.__init__)
+    defaults = (None, (), "mean_abs", "scales", None)
+    traits = [inspect.Parameter(n, kind, default=d) for n, d in zip(_TRAITS, defaults, strict=True)]
+    cls.__init__.__signature__ = inspect.Signature([*signature.parameters.values(), *traits])
 
 
 class ScaleWidget(Dashboard):
     """Shows the scale of every tensor in a model, and follows it through training.
 
-    It takes the arguments of `Tracker`, and first values for the two-way traits `selected`,
-    `expanded`, `metric` and `view`.
+    Args:
+        {tracker_arguments}
+        selected: The id of the tensor, or the path of the module, that the inspector shows.
+        expanded: The paths of the modules that are open. Default: as many as fill the screen.
+        metric: The statistic that Scales and Graph draw: "mean_abs", "rms", "std", "abs_mean",
+            "abs_max", "abs_min" or "numel".
+        view: The tab that is open: "scales", "graph" or "training".
+        layout: The widget's `ipywidgets.Layout`.
+
+    The last five are also attributes. Setting one changes the screen, and a click changes them.
+
+    Example:
+        >>> w = ScaleWidget(model, tokenizer)  # or ScaleWidget(model, inputs=batch)
+        >>> display(w)
+        >>> train(model)  # your loop, unchanged
+        >>> w.run.findings()
     """
 
     _tracker: Tracker | None = None
@@ -53,19 +89,32 @@ class ScaleWidget(Dashboard):
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options: dict[str, Any] = dict(keywords)
         traits = {name: options.pop(name) for name in _TRAITS if name in options}
-        tracker = Tracker(model, tokenizer, **options)
+        for name in options.keys() - Keywords.__annotations__:
+            if hint := suggestion(name, [*Keywords.__annotations__, "tokenizer", *_TRAITS]):
+                raise TypeError(f"There is no argument {name!r}.{hint}")
+        # A new tracker replaces the model's earlier one, so the traits are checked before that.
+        super().__init__(RunData(), **traits)
         try:
-            self._show(tracker.run, **traits)
+            self._tracker = Tracker(model, tokenizer, **options)
+            self._show(self._tracker.run)
         except BaseException:
-            tracker.detach()
+            self.detach()
+            self.close()
             raise
-        self._tracker = tracker
 
     @classmethod
     def from_tensor(
         cls, loss: Tensor, params: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None
     ) -> Self:
-        """Explores the autograd graph behind a tensor. `params` gives tensors their names."""
+        """Explores the autograd graph behind a tensor, with no model and no tracking.
+
+        Args:
+            loss: Any tensor that has a `grad_fn`.
+            params: Names for the tensors in its graph, as a mapping or as pairs.
+
+        Example:
+            >>> ScaleWidget.from_tensor(loss, model.named_parameters())
+        """
         from .capture.trace.bare_graph import trace_of_tensor
         from .measure.adapters import unwrap
 
@@ -73,20 +122,29 @@ class ScaleWidget(Dashboard):
             raise TypeError(f"from_tensor takes a tensor, not a {type(loss).__name__}.")
         data = RunData()
         data.add(trace_of_tensor(loss, dict(params or {})), ModelInfo("Tensor"), Status("detached"))
-        widget = cls.__new__(cls)
-        widget._show(Run._of(data), view="graph")
+        widget = cls._empty(view="graph")
+        widget._show(Run._of(data))
         return widget
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], follow: bool = False, **traits: Any) -> Self:
-        """Shows a run folder. With `follow`, it keeps up with a job that is still writing there."""
+        """Shows a run that is stored in a folder.
+
+        Args:
+            path: A folder that `log_dir=` or `Run.save` wrote.
+            follow: Keep up with a job that is still writing there.
+            traits: First values for `selected`, `expanded`, `metric`, `view` and `layout`.
+
+        Example:
+            >>> ScaleWidget.load("runs/baseline", follow=True, view="training")
+        """
         from .storage.follow import Follower
         from .storage.stored import StoredRun
 
         _check_traits("load", traits, "follow")
         stored = StoredRun(as_path(path), following=follow)
-        widget = cls.__new__(cls)
-        widget._show(Run._of(stored.data, stored=stored), **traits)
+        widget = cls._empty(**traits)
+        widget._show(Run._of(stored.data, stored=stored))
         if follow:
             widget._follower = Follower(stored)
         return widget
@@ -95,60 +153,92 @@ class ScaleWidget(Dashboard):
     def compare(cls, run_a: RunLike, run_b: RunLike, **traits: Any) -> Self:
         """Shows two runs on the same rows and charts, and points at where they part.
 
-        Each is a `Run`, a tracker, a widget or a run folder's path. Live runs stay live.
+        Args:
+            run_a, run_b: Each a `Run`, a tracker, a widget or a run folder's path. Live runs stay
+                live.
+            traits: First values for `selected`, `expanded`, `metric`, `view` and `layout`.
+
+        Example:
+            >>> ScaleWidget.compare("runs/float32", "runs/bfloat16")
         """
         _check_traits("compare", traits)
         first, second = _as_run(run_a, "run_a"), _as_run(run_b, "run_b")
-        widget = cls.__new__(cls)
+        widget = cls._empty(**traits)
         widget._other = second
-        widget._show(first, **traits)
+        widget._show(first)
         return widget
 
     @property
     def run(self) -> Run:
-        """All that has been measured. It is live: it grows as training goes on."""
+        """All that has been measured. It is live: it grows as training goes on.
+
+        Example:
+            >>> w.run.history(metrics="loss")
+        """
         return self._run
 
     def detach(self) -> None:
-        """Stops tracking or following, and keeps the picture."""
+        """Stops tracking or following. The dashboard stays, with the run as it was left.
+
+        Example:
+            >>> w.detach()  # or: with ScaleWidget(model) as w: ...
+        """
         if self._tracker is not None:
             self._tracker.detach()
         if self._follower is not None:
             self._follower.stop()
-        if self._publisher is not None:
-            self._publisher.flush()
+        self._after_cell()
 
     def close(self) -> None:
-        """Stops tracking, and removes the view."""
+        """Stops tracking or following, and removes the dashboard. `run` can still be read.
+
+        Example:
+            >>> w.close()
+        """
         if self._publisher is not None:
             self._publisher.close()
             self.detach()
+            for shown in filter(None, (self._run, self._other)):
+                if self._publisher in shown._data.sinks:
+                    shown._data.sinks.remove(self._publisher)
             self._publisher = None
             self._stop_following_cells()
+            if not sys.is_finalizing():  # a kernel that shuts down leaves the picture
+                self._still.remove()
         super().close()
 
+    @_documented_by_tracker
     def record(
         self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any
     ) -> None:
-        """As `Tracker.record`."""
         self._live("record").record(values, step=step, **scalars)
 
+    @_documented_by_tracker
     def step(self) -> None:
-        """As `Tracker.step`."""
         self._live("step").step()
 
+    @_documented_by_tracker
     def capture(self) -> AbstractContextManager[None]:
-        """As `Tracker.capture`."""
         return self._live("capture").capture()
 
     def norm_chart(self, metric: str, names: str | Iterable[str] | None = None) -> bqplot.Figure:
-        """A live bqplot figure of one metric. With no names, it follows the selection."""
+        """A live bqplot figure of one metric over time, which you can restyle.
+
+        Args:
+            metric: A built-in metric such as "grad_norm", or one that you have recorded.
+            names: Up to 12 parameter names or module paths, with "" for the whole model. Default:
+                whatever is selected in the dashboard.
+
+        Example:
+            >>> w.norm_chart("weight_norm", ["encoder", "head.weight"])
+        """
         from .views.norm_chart import norm_chart
 
         self._run._settle()
         chosen = [names] if isinstance(names, str) else None if names is None else list(names)
         chart = norm_chart(self._data, metric, chosen, lambda: self.selected)
-        self._charts.append(chart)
+        self._charts.append((chart, names is None))
+        self._refresh_charts()
         return chart.figure
 
     def __enter__(self) -> Self:
@@ -157,17 +247,24 @@ class ScaleWidget(Dashboard):
     def __exit__(self, *error: object) -> None:
         self.detach()
 
-    def _show(self, run: Run, **traits: Any) -> None:
-        self._run = run
-        self._charts: list[NormChart] = []
-        super().__init__(run._data, **traits)
+    @classmethod
+    def _empty(cls, **traits: Any) -> Self:
+        widget = cls.__new__(cls)
+        Dashboard.__init__(widget, RunData(), **traits)
+        return widget
+
+    def _show(self, run: Run) -> None:
+        self._run, self._data = run, run._data
+        #: Each with whether it follows the selection.
+        self._charts: list[tuple[NormChart, bool]] = []
+        self._still = Still(f"scalewidget-{self._id}", self._summary)
         other = self._other
         feed = (
             Feeds([Feed(run._data), Feed(other._data)])
             if other
             else Feed(run._data, run._diagnosis.findings)
         )
-        self._publisher = Publisher(feed, self._deliver, self._charge)
+        self._publisher = Publisher(feed, self._deliver, self._charge, run._data.add)
         self._publisher.snapshot()
         for shown in filter(None, (run, other)):
             shown._data.sinks.append(self._publisher)
@@ -177,8 +274,11 @@ class ScaleWidget(Dashboard):
         if self._shell is not None:
             self._shell.events.register("post_run_cell", self._after_cell)
 
-    def _findings(self) -> list[Finding]:
-        return self._run.findings()
+    def _summary(self) -> dict[str, str]:
+        if self._other is not None:
+            return pair_summary(self._data, self._other._data)
+        html = fallback_html(self._data, self._run._diagnosis.findings())
+        return {"text/plain": summary_line(self._data), "text/html": html}
 
     def _live(self, method: str) -> Tracker:
         if self._tracker is None:
@@ -187,10 +287,13 @@ class ScaleWidget(Dashboard):
 
     def _deliver(self, is_snapshot: bool, update: dict) -> None:
         setattr(self, "_snapshot" if is_snapshot else "_increment", update)
+        self._still.refresh_soon()
         self._refresh_charts()
 
     def _refresh_charts(self, _change: object = None) -> None:
-        for chart in self._charts:
+        following = any(follows and chart.figure.comm for chart, follows in self._charts)
+        self._charted = [self.selected] if following else []
+        for chart, _ in self._charts:
             chart.refresh()
 
     def _charge(self, seconds: float) -> None:
@@ -204,6 +307,7 @@ class ScaleWidget(Dashboard):
     def _after_cell(self, _result: object = None) -> None:
         if self._publisher is not None:
             self._publisher.flush()
+            self._still.refresh()
 
     def _stop_following_cells(self) -> None:
         if self._shell is not None:
@@ -214,10 +318,23 @@ class ScaleWidget(Dashboard):
         for shown in filter(None, (self._run, self._other)):
             shown._settle()
         self._after_cell()
-        bundle = super()._repr_mimebundle_(**kwargs)
-        if bundle is not None and self._other is not None:
-            bundle[0].update(pair_summary(self._data, self._other._data))
-        return bundle
+        return super()._repr_mimebundle_(**kwargs)
+
+    def _ipython_display_(self) -> None:
+        """Displays the widget, and below it the static picture that `views/still.py` explains."""
+        from IPython.display import display
+
+        data, metadata = self._repr_mimebundle_() or ({}, {})
+        if self._shell is not None:
+            # This output is never rewritten, so it holds nothing that training would make stale.
+            data.pop("text/html", None)
+            data["text/plain"] = f"ScaleWidget of {self._data.info.name or 'a run'}"
+        display(data, metadata=metadata, raw=True)
+        if self._shell is not None:
+            self._still.display(self._shell)
+
+
+_share_tracker_arguments(ScaleWidget)
 
 
 def _check_traits(method: str, traits: Mapping[str, Any], *others: str) -> None:

@@ -1,41 +1,36 @@
 /** What is being tracked, how far it has come, and what could not be measured. */
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import type { Side } from "../compare/align";
 import { Tag } from "../compare/Tag";
-import { MARK_INF, type StatusFrame } from "../state/protocol";
+import { MARK_INF, MARK_NEGATIVE, type StatusFrame } from "../state/protocol";
 import type { Run } from "../state/run";
 import type { Store } from "../state/store";
 import { formatCount, formatInteger, formatNumber, formatShare } from "../ui/format";
 import { Icon } from "../ui/Icon";
-import { noticesOf, REPLACED } from "./notices";
+import { livenessOf } from "./liveness";
+import { noticesOf } from "./notices";
 
-const STATES: Record<StatusFrame["state"], string> = {
-  tracking: "Following the model as it runs.",
-  detached: "Tracking has stopped. This is the run as it was left.",
-  replaced: REPLACED,
-  failed: "Tracking stopped after an error of its own. Training was not affected.",
-  stored: "A run loaded from disk.",
-  following: "A run on disk, read again as it grows.",
-};
-
-function latestLoss(run: Run): number | null {
+/** The latest loss, with its step: that is not the run's latest if a later step had none. */
+function latestLoss(run: Run): { value: number; step: number } | null {
   const row = run.model.get("loss")?.rows.at(-1);
   if (!row) return null;
-  return row.marks[0] === MARK_INF ? Number.POSITIVE_INFINITY : (row.low[0] ?? null);
+  const marks = row.marks[0] ?? 0;
+  const infinity = marks & MARK_NEGATIVE ? -Infinity : Infinity;
+  return { value: marks & MARK_INF ? infinity : (row.low[0] ?? Number.NaN), step: row.last };
 }
 
 export function Header({ store }: { store: Store }) {
   const run = store.run.value;
-  if (!run.other) return <RunLine run={run} />;
+  if (!run.other) return <RunLine store={store} run={run} />;
   return (
     <>
-      <RunLine run={run} side="a" />
-      <RunLine run={run.other} side="b" />
+      <RunLine store={store} run={run} side="a" />
+      <RunLine store={store} run={run.other} side="b" />
     </>
   );
 }
 
-function RunLine({ run, side }: { run: Run; side?: Side }) {
+function RunLine({ store, run, side }: { store: Store; run: Run; side?: Side }) {
   if (!run.status) {
     return (
       <header class="sw-header">
@@ -43,8 +38,9 @@ function RunLine({ run, side }: { run: Run; side?: Side }) {
       </header>
     );
   }
-  const { model, state, step, overhead, interval } = run.status;
+  const { model, step, overhead, interval } = run.status;
   const loss = latestLoss(run);
+  const probed = run.traces[0]?.origin === "probe";
   const trainable = model.trainable < model.parameters;
   const facts = [
     model.parameters > 0 && `${formatCount(model.parameters)} params`,
@@ -63,14 +59,20 @@ function RunLine({ run, side }: { run: Run; side?: Side }) {
         {facts.filter(Boolean).join(" · ")}
       </span>
       <span class="sw-progress">
-        {step !== null && (
-          <span>
-            step <b>{step}</b>{" "}
-          </span>
-        )}
-        {loss !== null && (
-          <span data-bad={!Number.isFinite(loss)}>
-            loss <b>{formatNumber(loss, 4)}</b>{" "}
+        {step !== null &&
+          (step === 0 && probed ? (
+            <span>no training yet </span>
+          ) : (
+            <span>
+              trained to step <b>{step}</b>{" "}
+            </span>
+          ))}
+        {loss && (
+          <span data-bad={!Number.isFinite(loss.value)}>
+            loss <b>{formatNumber(loss.value, 4)}</b>{" "}
+            {loss.step === 0 && probed
+              ? "in the probe "
+              : loss.step !== step && `at step ${loss.step} `}
           </span>
         )}
         {overhead !== null && (
@@ -78,11 +80,24 @@ function RunLine({ run, side }: { run: Run; side?: Side }) {
             overhead <b>{formatShare(overhead)}</b>{" "}
           </span>
         )}
-        <span class="sw-state" data-state={state} title={STATES[state]}>
-          {state}
-        </span>
+        <State store={store} status={run.status} />
       </span>
     </header>
+  );
+}
+
+function State({ store, status }: { store: Store; status: StatusFrame }) {
+  const [, tick] = useState(0);
+  useEffect(() => {
+    const timer = setInterval(() => tick(Date.now()), 1000);
+    return () => clearInterval(timer);
+  }, []);
+  const now = Date.now() / 1000 - store.clockLead;
+  const { text, tone, means } = livenessOf(status, store.kernel.value, now);
+  return (
+    <span class="sw-state" data-state={status.state} data-tone={tone} title={means}>
+      {text}
+    </span>
   );
 }
 

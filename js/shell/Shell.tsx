@@ -10,6 +10,7 @@ import type { Store } from "../state/store";
 import { StepPicker } from "../training/StepPicker";
 import { TrainingView } from "../training/TrainingView";
 import { uniqueId } from "../ui/uniqueId";
+import { ChartsWaiting } from "./ChartsWaiting";
 import { Controls } from "./Controls";
 import { Header, Notices } from "./Header";
 import { FirstUse, HelpPanel } from "./Help";
@@ -37,6 +38,7 @@ export function Shell({ store }: { store: Store }) {
         {store.selected.value !== null && <Guarded store={store} Part={Inspector} />}
         {store.help.value && <Guarded store={store} Part={HelpPanel} />}
       </div>
+      <ChartsWaiting store={store} />
     </>
   );
 }

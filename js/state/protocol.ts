@@ -11,6 +11,8 @@ export type Shape = readonly number[];
 /** A snapshot or an increment. Numbers rise by one with each update of either sort. */
 export interface Update {
   seq: number;
+  /** The kernel's clock when it was sent, in seconds since 1970. */
+  time?: number | undefined;
   frames: (DataView | Uint8Array)[];
 }
 
@@ -18,6 +20,8 @@ export interface Update {
 export interface Traits {
   _snapshot: Update;
   _increment: Update;
+  _id: string;
+  _charted: (string | null)[];
   selected: string | null;
   expanded: string[];
   metric: Metric;
@@ -67,13 +71,15 @@ export interface StatusFrame {
     dtypes: string[];
     devices: string[];
   };
-  state: "tracking" | "detached" | "replaced" | "failed" | "stored" | "following";
+  state: "tracking" | "detached" | "replaced" | "failed" | "stored" | "following" | "finished";
+  /** When the latest data came, on the kernel's clock. */
+  updated: number;
   overhead: number | null;
   interval: number | null;
   step: number | null;
   traceSteps: number[];
   /** The first step of each job that went on with this run after another had ended. */
-  restarts?: number[];
+  restarts: number[];
   notices: string[];
   findings: Finding[];
 }

@@ -34,6 +34,12 @@ export class Store {
   readonly pinned = signal<Trace | null>(null);
   /** Changes whenever the host's theme does, so that canvases can read their colours again. */
   readonly theme = signal<"light" | "dark">("light");
+  /** Whether the kernel that feeds the widget is still there. An exported page needs none. */
+  readonly kernel = signal<"live" | "unreachable" | "gone">("live");
+  /** Seconds by which the browser's clock is ahead of the kernel's. */
+  clockLead = 0;
+  /** If a `norm_chart` follows the selection, a list of the one selection that it has heard of. */
+  readonly charted = signal<readonly (string | null)[]>([]);
   /** Whether "How to read this" is open. */
   readonly help = signal(false);
 

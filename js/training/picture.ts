@@ -60,7 +60,10 @@ export function pictureOf(spec: ChartSpec, settings: Settings): Picture {
 
   const lines = spec.lines.map(({ table, name, color, dashed = false, breaks = [] }) => {
     const series = seriesOf(table, name);
-    const cut = (values: number[]) => values.slice(...within(series.steps, range));
+    const [from, to] = within(series.steps, range);
+    // No line leads in from a point before a break, so that point is not needed.
+    const cutOff = !inRange(series.steps[from] ?? 0) && breakBefore(series.steps, from + 1, breaks);
+    const cut = (values: number[]) => values.slice(cutOff ? from + 1 : from, to);
     const [steps, values, lows] = [cut(series.steps), cut(series.values), cut(series.lows)];
     cut(series.marks).forEach((mark, i) => {
       const step = steps[i] as number;

@@ -68,13 +68,18 @@ export function setIn<T>(map: Signal<ReadonlyMap<string, T>>, key: string, value
   map.value = new Map(map.peek()).set(key, value);
 }
 
-/** All the steps that have a value, with half a step to spare at each end. */
+/**
+ * All the steps that have a value, with half a step to spare at each end. The probe, at step 0, is
+ * left out if training starts later than step 1: a job that resumes far on would be a sliver.
+ */
 function extentOf(run: Run): Range {
-  let [first, last] = [Infinity, -Infinity];
+  let [first, last, probed] = [Infinity, -Infinity, false];
   const tables = [run, run.other ?? run].flatMap((one) => [...one.model, ...one.layers]);
   for (const [, { rows }] of tables) {
-    first = Math.min(first, rows[0]?.first ?? first);
+    probed ||= rows[0]?.first === 0;
+    first = Math.min(first, rows.find((row) => row.last > 0)?.first ?? first);
     last = Math.max(last, rows.at(-1)?.last ?? last);
   }
+  if (probed && (first === 1 || first > last)) first = 0;
   return first > last ? [0.5, 1.5] : [first - 0.5, last + 0.5];
 }

@@ -1,13 +1,17 @@
 /** Joins a widget model to a store: updates flow in, and four traits flow both ways. */
 import { Receiver } from "../state/receiver";
 import type { Store } from "../state/store";
+import { watchKernel } from "./kernel";
 import type { Deliver, Model } from "./model";
+import "./norm-chart.css";
 
-export function connect(model: Model, store: Store): Deliver {
+export function connect(model: Model, store: Store, closed: () => boolean): Deliver {
+  watchKernel(model, store, closed);
   const unasked = mirrorTraits(model, store);
   const receiver = new Receiver(() => tell(() => model.send({ type: "resync" })));
   let scheduled = false;
   return (channel, update) => {
+    if (update.time) store.clockLead = Date.now() / 1000 - update.time;
     if (channel === "_snapshot") receiver.snapshot(update);
     else receiver.increment(update);
     // A hidden tab gets no frames, so at most one redraw ever waits.
@@ -62,6 +66,11 @@ function mirrorTraits(model: Model, store: Store): (change: () => void) => void 
       store.view.value = model.get("view");
     },
   };
+  const pullCharted = () => {
+    store.charted.value = model.get("_charted") ?? [];
+  };
+  pullCharted();
+  model.on("change:_charted", pullCharted);
   for (const trait of ["expanded", "selected", "metric", "view"] as const) {
     const local = () => (trait === "expanded" ? [...store.expanded.peek()] : store[trait].peek());
     const differs = (): boolean => JSON.stringify(local()) !== JSON.stringify(model.get(trait));

@@ -63,8 +63,9 @@ const widget: AnyWidget = () => {
       let closed = false;
       ready = load(model, () => closed, onLate).then((app) => {
         const store = new app.Store();
-        deliver = app.connect(model, store);
-        for (const update of held.splice(0)) deliver(...update);
+        deliver = app.connect(model, store, () => closed);
+        // These were sent a while ago, so they say nothing of the kernel's clock.
+        for (const [to, update] of held.splice(0)) deliver(to, { ...update, time: undefined });
         return [app, store];
       });
       ready.catch(() => {}); // a view reports it
@@ -72,11 +73,14 @@ const widget: AnyWidget = () => {
         closed = true;
       };
     },
-    async render({ el }) {
+    async render({ el, model }) {
       const waiting = el.appendChild(document.createElement("div"));
       late.then(() => waiting.append(MISSING));
       const [app, store] = await ready;
-      waiting.remove();
+      // The static picture is the next output. It comes back into sight when this view is removed.
+      const still = `.scalewidget-${model.get("_id")}`;
+      const textContent = `${still},.jp-OutputArea-child:has(${still}){display:none!important}`;
+      waiting.replaceWith(Object.assign(document.createElement("style"), { textContent }));
       return app.mount(el, store);
     },
   };

@@ -72,7 +72,7 @@ class RunData:
         self.first_step: int | None = None
         self.last_step: int | None = None
         #: The first step with any record, the probe aside.
-        self._first_trained = math.inf
+        self.first_trained = math.inf
         #: Each is given the records of every `add`, until it fails.
         self.sinks: list[sink.Sink] = []
 
@@ -153,8 +153,8 @@ class RunData:
             self.first_step = first
         if self.last_step is None or last > self.last_step:
             self.last_step = last
-        if last and first < self._first_trained:
-            self._first_trained = max(first, 1)
+        if last and first < self.first_trained:
+            self.first_trained = max(first, 1)
 
     def mark_restarts(self, steps: list[int]) -> None:
         """Sets `restarts`, and the notice that tells of them."""
@@ -169,7 +169,7 @@ class RunData:
     def _restart(self, step: int) -> None:
         # An earlier restart leaves no mark if no step was taken after it.
         kept = [earlier for earlier in self.restarts if earlier < min(step, self.last_step or 0)]
-        self.mark_restarts([*kept, step] if self._first_trained <= step else [])
+        self.mark_restarts([*kept, step] if self.first_trained <= step else [])
         if self.last_step is not None and self.last_step > step:
             self.cuts += 1
             self.history.drop_after(step)
@@ -178,8 +178,8 @@ class RunData:
             self.histograms = {name: held for name, held in histograms.items() if held}
             if self.optimizers and self.optimizers.step > step:
                 self.optimizers = None
-            if self._first_trained > step:
-                self._first_trained = math.inf
+            if self.first_trained > step:
+                self.first_trained = math.inf
             if (self.first_step or 0) > step:
                 self.first_step = None
         if step < 0:

@@ -6,13 +6,12 @@ Whoever owns the run sets `_snapshot` and `_increment`, and answers the browser'
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import uuid
 from typing import Any
 
 import anywidget
 import traitlets
 
-from ..data.finding import Finding
 from ..data.run_data import RunData
 from ..data.stats import SCALE_METRICS
 from .assets import Assets, read_static, shared_assets
@@ -46,6 +45,11 @@ class Dashboard(anywidget.AnyWidget):
     _increment = _update_trait()
     _assets = traitlets.Instance(Assets).tag(sync=True, to_json=lambda assets, _: assets.reference)
 
+    #: Its `model_id`, which anywidget doesn't tell the browser. It also names the static picture.
+    _id = traitlets.Unicode().tag(sync=True)
+    #: If a `norm_chart` follows the selection, a list of the one selection that it has heard of.
+    _charted: traitlets.List[str | None] = traitlets.List().tag(sync=True)
+
     #: A tensor's id or a module's path.
     selected = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     #: The paths of the modules that are open. If it starts empty, the browser chooses.
@@ -56,11 +60,13 @@ class Dashboard(anywidget.AnyWidget):
     def __init__(self, data: RunData, **traits: Any) -> None:
         self._data = data
         self._esm = read_static("loader.js").decode()
-        super().__init__(_assets=shared_assets(), **traits)
+        own = uuid.uuid4().hex
+        super().__init__(_assets=shared_assets(), model_id=own, _id=own, **traits)
         self.on_msg(self._on_request)
 
-    def _findings(self) -> Sequence[Finding]:
-        return ()
+    def _summary(self) -> dict[str, str]:
+        """What to show where the widget cannot run, by MIME type."""
+        return {"text/plain": summary_line(self._data), "text/html": fallback_html(self._data)}
 
     def _on_request(self, _widget: object, message: object, _buffers: object) -> None:
         match message:
@@ -74,6 +80,5 @@ class Dashboard(anywidget.AnyWidget):
         self._assets = shared_assets()
         bundle = super()._repr_mimebundle_(**kwargs)
         if bundle is not None:
-            bundle[0]["text/plain"] = summary_line(self._data)
-            bundle[0]["text/html"] = fallback_html(self._data, self._findings())
+            bundle[0].update(self._summary())
         return bundle

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -42,6 +43,8 @@ class Feed:
         self._encoded: dict[int, _Encoded] = {}
         self._structures: dict[str, bytes] = {}
         self._left_out: set[int] = set()
+        #: How far the run had come when it was last seen to grow, and the time of that.
+        self._progress: tuple[object, float] = (None, 0.0)
         self._forget()
 
     def _forget(self) -> None:
@@ -68,7 +71,10 @@ class Feed:
         findings = self._findings()
         with self._data.lock:  # held once, so that the header and every chart are at one step
             changes = list(self._changed_rows())
-            status = protocol.status_frame(self._data, findings, sorted(self._encoded))
+            captured, tables = sorted(self._encoded), self._data.history.tables.values()
+            if (progress := (captured, [t.version for t in tables])) != self._progress[0]:
+                self._progress = progress, time.time()
+            status = protocol.status_frame(self._data, findings, captured, self._progress[1])
         frames += [protocol.series_frame(*change) for change in changes]
         if frames or status != self._sent_status:
             frames.append(status)
@@ -111,7 +117,7 @@ class Feed:
             # The newest row sent is sent again, since a step's values can be amended.
             since = sent.last_step if sent and table.rewritten <= sent.version else 0
             rows, names = table.read(since), list(table.columns)
-            if rows.first[0] < since:  # thinned before it was sent
+            if not rows.rows or rows.first[0] < since:  # cut short, or thinned before it was sent
                 since, rows = 0, table.read()
             self._sent_tables[key] = _SentTable(table.version, table.last_step, len(names))
             cells, (fewest, most) = (

@@ -56,7 +56,7 @@ def write_html(data: RunData, findings: Sequence[Finding], path: Path) -> None:
         policy=_POLICY.format(digest=b64encode(hashlib.sha256(script).digest()).decode()),
         title=escape(summary_line(data)),
         style=read_static("page.css").decode(),
-        summary=fallback_html(data, findings, "Allow scripts for the interactive view."),
+        summary=fallback_html(data, findings, in_page=True),
         licences=escape(read_static("THIRD-PARTY-LICENSES.txt").decode()),
         data="\n".join(held),
         script=script.decode(),

@@ -30,6 +30,7 @@ from ..data.records import Histogram
 from ..data.run_data import RunData
 from ..data.stats import Stats
 from ..data.trace import Source, Trace
+from .lines import restart_steps
 
 STATS_FIELDS = (
     *("numel", "zeros", "nans", "infs", "mean", "mean_abs", "spread", "min", "max"),
@@ -60,14 +61,21 @@ def start_frame(metrics: Sequence[Metric]) -> bytes:
     return _frame({"type": "start", "metrics": [asdict(metric) for metric in metrics]})
 
 
-def status_frame(data: RunData, findings: Sequence[Finding], trace_steps: Sequence[int]) -> bytes:
-    """The header's facts. The browser drops traces that `trace_steps` no longer lists."""
+def status_frame(
+    data: RunData, findings: Sequence[Finding], trace_steps: Sequence[int], grew: float
+) -> bytes:
+    """The header's facts. The browser drops traces that `trace_steps` no longer lists.
+
+    `grew` is when new data was last seen. A folder's status has a time of its own, which is used.
+    """
     return _frame(
         {
             "type": "status",
             "model": asdict(data.info),
             **asdict(data.status),
+            "updated": data.status.updated or grew,
             "step": data.last_step,
+            "restarts": restart_steps(data),
             "traceSteps": list(trace_steps),
             "notices": list(data.notices.values()),
             "findings": [asdict(finding) for finding in findings],

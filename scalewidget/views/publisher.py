@@ -6,7 +6,6 @@ even when the loop has ended and the cell goes on.
 
 from __future__ import annotations
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -20,16 +19,26 @@ CPU_SHARE = 0.02
 #: snapshot is renewed: often at first, then at most at this many bytes a second.
 SNAPSHOT_RATE = 200_000
 
-_logger = logging.getLogger("scalewidget")
-
-#: Takes whether it is a snapshot, and {"seq": …, "frames": […]}.
+#: Takes whether it is a snapshot, and {"seq": …, "time": the clock at sending, "frames": […]}.
 Send = Callable[[bool, dict], None]
 
 
 class Publisher:
-    def __init__(self, feed: Feed | Feeds, send: Send, charge: Callable[[float], None]) -> None:
-        """`charge` is told the CPU seconds that each background update took."""
+    def __init__(
+        self,
+        feed: Feed | Feeds,
+        send: Send,
+        charge: Callable[[float], None],
+        poke: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`charge` is told the CPU seconds that each background update took.
+
+        An error is raised by the next `add`, so that the run drops this sink with its one warning.
+        `poke` is called to bring that about at once.
+        """
         self._feed, self._send, self._charge = feed, send, charge
+        self._poke = poke
+        self._errors: list[Exception] = []
         self._sending = threading.RLock()
         #: Held by the background thread. The training thread takes no lock that Ctrl-C could leak.
         self._working = threading.Lock()
@@ -41,6 +50,8 @@ class Publisher:
 
     def add(self, _records: object) -> None:
         """As a `Sink`, it notes only that there is something to send."""
+        if self._errors:
+            raise self._errors.pop()
         self._changed = True
         if not self._working.locked() and not self._closed:
             threading.Thread(target=self._work, name="scalewidget", daemon=True).start()
@@ -48,8 +59,8 @@ class Publisher:
     def flush(self) -> None:
         """Makes the snapshot current, if it isn't."""
         with self._sending:
-            if self._changed or self._increment_bytes:
-                self.snapshot()
+            if not self._closed and (self._changed or self._increment_bytes):
+                self._try(self.snapshot)
 
     def snapshot(self) -> None:
         with self._sending:
@@ -61,6 +72,14 @@ class Publisher:
 
     def close(self) -> None:
         self._closed = True
+
+    def _try(self, send: Callable[[], None]) -> None:
+        try:
+            send()
+        except Exception as error:
+            self._closed = True
+            self._errors.append(error)
+            self._poke()
 
     def _update(self) -> None:
         with self._sending:
@@ -75,7 +94,7 @@ class Publisher:
     def _publish(self, is_snapshot: bool, frames: list[bytes]) -> int:
         if frames and not self._closed:
             self._seq += 1
-            self._send(is_snapshot, {"seq": self._seq, "frames": frames})
+            self._send(is_snapshot, {"seq": self._seq, "time": time.time(), "frames": frames})
         return sum(map(len, frames))
 
     def _work(self) -> None:
@@ -93,11 +112,7 @@ class Publisher:
             if self._closed or not self._changed:
                 return
             start = time.thread_time()
-            try:
-                self._update()
-            except Exception:
-                self._closed = True
-                _logger.exception("The widget stopped updating. Training is not affected.")
+            self._try(self._update)
             cost = time.thread_time() - start
             self._charge(cost)
             pause = min(max(cost / CPU_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)

@@ -161,7 +161,8 @@ def test_five_thousand_tiny_steps_all_arrive_and_a_spike_survives(nb):
         "w = ScaleWidget(fresh(), view='training'); display(w)\n"
         "train(999); optimizer.param_groups[0]['lr'] = 0; train(1, 1e6); train(4000)"
     )
-    assert [output["output_type"] for output in outputs] == ["display_data"]  # no rate warning
+    # The widget and its static picture, and no warning about the rate of messages.
+    assert [output["output_type"] for output in outputs] == ["display_data"] * 2
     widget = nb.widget()
     shows_whole_run(nb, widget, 5000)
     blue = ink(chart(widget, "loss"))["blue"]
