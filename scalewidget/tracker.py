@@ -66,12 +66,16 @@ class Tracker:
         probed = _probe(self._tree, tokenizer, options)
         warm_up(self._tree)
         self._key = id(self._tree.root)
-        if earlier := _attached.get(self._key):
-            earlier._stop("replaced")
+        earlier = _attached.get(self._key)
+        held = earlier and earlier._run._log_dir
+        if earlier and held and options.log_dir and held.resolve() == options.log_dir.resolve():
+            earlier._stop("replaced")  # it must let go of the folder first
         self._data = RunData()
         place = distributed.placement(self._tree)
         if options.log_dir is not None:
             self._start_log(options.log_dir, place, starts_over=options.start_step == 0)
+        if earlier:  # only now, since a damaged folder is refused
+            earlier._stop("replaced")
         if self._data.last_step:  # a folder is being continued, and its step 0 stays as it is
             probed = []
         if start := options.start_step or self._data.last_step:
