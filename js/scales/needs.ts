@@ -2,7 +2,8 @@
 import { itemIn } from "../compare/align";
 import { findingsOf } from "../findings/state";
 import { flagsOf } from "../state/flags";
-import { localName } from "../state/trace";
+import type { TensorNode } from "../state/trace";
+import type { Branch, Item } from "../state/tree";
 import type { Measure } from "../ui/measure";
 import { chipsOf, chipsWidth } from "./chips";
 import { INDENT, type Needs } from "./layout";
@@ -15,20 +16,35 @@ const [BADGE, ONLY_CHIP] = [20, 50];
 /** The column's heading, which is also wider than any grey chip. */
 const HEADING = "here or inside";
 
+/** The widths of a row's name in the tree, of its id on one line, and of that on two lines. */
+type Widths = readonly [local: number, whole: number, wrapped: number];
+
+/** Opening a module goes over every row again, so each name is measured once. */
+const measured = new WeakMap<Measure, WeakMap<TensorNode | Branch, Widths>>();
+
+function widthsOf(item: Item, flat: boolean, measure: Measure): Widths {
+  const local = measure(labelOf(item), item.type === "module" ? "title" : "plain");
+  if (!flat || item.type !== "tensor") return [local, 0, 0];
+  const lines = [item.node.module, labelOf(item)].map((line) => measure(line, "small"));
+  return [local, measure(item.node.id, "plain"), Math.max(...lines)];
+}
+
 export function nameNeeds(state: ScalesState, measure: Measure): Omit<Needs, "flags"> {
   const [flat, pair] = [state.flat.value, state.store.pair.value];
   const around = AROUND_NAME + (findingsOf(state.store).located.value.length ? BADGE : 0);
+  const known = measured.get(measure) ?? new WeakMap<TensorNode | Branch, Widths>();
+  measured.set(measure, known);
   let [names, wrapped] = [0, 0];
   for (const { item, depth } of state.rows.value) {
-    const only = pair && !(itemIn(item, pair.a) && itemIn(item, pair.b)) ? ONLY_CHIP : 0;
-    const own = measure(labelOf(item), item.type === "module" ? "title" : "plain");
-    const listed = flat && item.type === "tensor" ? item.node : null;
-    const whole = listed ? measure(listed.id, "plain") : own;
-    names = Math.max(names, around + only + depth * INDENT + whole);
-    if (listed) {
-      const lines = [listed.module, localName(listed)].map((line) => measure(line, "small"));
-      wrapped = Math.max(wrapped, around + only + Math.max(...lines));
+    const key = item.type === "tensor" ? item.node : item;
+    let widths = known.get(key);
+    if (!widths || (flat && !widths[1])) {
+      widths = widthsOf(item, flat, measure);
+      known.set(key, widths);
     }
+    const only = pair && !(itemIn(item, pair.a) && itemIn(item, pair.b)) ? ONLY_CHIP : 0;
+    names = Math.max(names, around + only + depth * INDENT + widths[flat ? 1 : 0]);
+    wrapped = Math.max(wrapped, around + only + widths[2]);
   }
   return { names, wrappedNames: flat ? wrapped : null };
 }
