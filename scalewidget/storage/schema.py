@@ -149,6 +149,7 @@ class Structure(Struct):
     roots: tuple[Count, ...]
     functions: list[Function]
     edges: list[Edge]
+    aliases: dict[str, str] = {}
 
 
 def check_below(count: int, *indices: int) -> None:

@@ -78,7 +78,8 @@ def _structure(text: bytes) -> tuple[dict[str, Any], int]:
     paths.update(node.id for node in nodes if node.kind == "parameter")
     cost = cost_of_paths(paths) + 1000 * len(nodes) + 300 * len(functions)
     fields = {"modules": stored.modules, "outputs": stored.outputs, "roots": stored.roots}
-    return {"nodes": nodes, "graph": Graph(functions, edges), **fields}, cost
+    graph = Graph(functions, edges)
+    return {"nodes": nodes, "graph": graph, "aliases": stored.aliases, **fields}, cost
 
 
 def _node(n: schema.Node) -> Node:

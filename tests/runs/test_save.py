@@ -57,6 +57,14 @@ def test_thinned_history_is_saved_whole(tmp_path):
     pd.testing.assert_frame_equal(loaded.history(**part), run.history(**part))
 
 
+def test_a_tied_weight_keeps_its_other_names(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    with Tracker(model, inputs=torch.ones(1, 2)) as tracker:
+        tracker.run.save(tmp_path)
+    assert Run.load(tmp_path)._trace(0).aliases == {"1.weight": "0.weight"}
+
+
 def test_an_empty_run(tmp_path):
     Tracker(net()).run.save(tmp_path)
     loaded = Run.load(tmp_path)
