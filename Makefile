@@ -11,7 +11,7 @@ PEERS := .venv/peers
 LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
 BENCHMARKS ?= $(shell grep -l '^if __name__' benchmarks/*.py)
 
-.PHONY: demo test lint test-js test-python test-install zoo build bench bundle programs
+.PHONY: demo test lint test-js test-python test-install test-interrupts zoo build bench bundle programs
 .NOTPARALLEL:
 
 # Open the quickstart notebook in JupyterLab.
@@ -39,6 +39,10 @@ test-python: programs $(ENV) $(XLNSTORCH) $(TIMM) bundle
 # Install the last commit into clean environments, and draw the dashboard there. Takes minutes.
 test-install: programs $(ENV)
 	$(BIN)/pytest -m full_install tests/install $(PYTEST_FLAGS)
+
+# Press Ctrl-C at every line of a usual, a captured and a replayed step. `make test` tries a sample.
+test-interrupts: $(ENV)
+	$(BIN)/python -m tests.capture.interrupts
 
 # Check every model of the zoo, and print a table. `make test` checks a sample.
 zoo: $(ENV) $(TIMM)

@@ -19,6 +19,7 @@ from .capture.training import TrainingSession
 from .capture.tree import ModelTree, PathFilter
 from .data.records import LOG_TROUBLE, START_OVER, Placement, Restart
 from .data.run_data import RunData
+from .data.sink import warn
 from .options import Keywords, Options, checked, lists_keywords, step_number
 from .run import Run
 from .sinks.first_error import FirstError
@@ -208,13 +209,16 @@ class Tracker:
         """A fault of ours must not end the user's training."""
         if self._session is None:
             return
-        self._stop("failed")
         text = (
             f"Tracking stopped after an error in scalewidget ({type(error).__name__}: {error}). "
             "Training is not affected."
         )
         _logger.debug("The error that stopped tracking", exc_info=error)
-        self._data.warn("failed", text)
+        try:
+            self._stop("failed")
+            self._data.warn("failed", text)
+        except Exception:  # the run itself is broken, as a reload of half the package leaves it
+            warn(text)
         self._close_log()
 
 

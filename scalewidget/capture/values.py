@@ -154,7 +154,9 @@ def copied_call(args: tuple, kwargs: dict, on_leaf: Callable[[Any], Any]) -> tup
 def anchor_of(output: Tensor) -> Tensor:
     """Where to hook an output. An in-place op on a view drops its `grad_fn`, but not its base's."""
     base = base_of(output)
-    return base if base is not None and base.numel() == output.numel() else output
+    if base is None or base.grad_fn is None or base.numel() != output.numel():
+        return output
+    return base
 
 
 def returned_loss(output: Any) -> Tensor | None:

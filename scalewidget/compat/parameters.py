@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.stats import Stats
-from ..measure import Meter
+from ..measure import Meter, adapters
 from ..measure.adapters import encoded, is_readable, unwrap
 from ..torch_api.unseen import no_torch_function
 
@@ -44,7 +44,7 @@ def trainable(module: nn.Module) -> list[Tensor]:
 
 def gradients_of(module: nn.Module) -> list[Tensor]:
     weights = trainable(module)
-    return [g for g in encoded.gradients_of(weights) if g is not None]
+    return [g for g in adapters.gradients_of(weights) if g is not None]
 
 
 def norms_of(tensors: Sequence[Tensor]) -> list[float]:

@@ -18,7 +18,7 @@ from ..capture.tree import ModelTree, class_name
 from ..capture.values import tensors_in
 from ..data.sink import dropped, warn
 from ..data.stats import Stats
-from ..measure.adapters import encoded
+from ..measure.adapters import encoded, gradients_of
 from ..measure.adapters.libraries import learning_rate, unwrap, unwrap_named
 from ..measure.distribution import Distribution
 from ..options import whole_number
@@ -149,7 +149,7 @@ class TensorboardWriter:
             return
         scalars = {"gradient_norm": batch_grad_norm}
         for name, parameter in _parameters(model):
-            (gradient,) = encoded.gradients_of([parameter])
+            (gradient,) = gradients_of([parameter])
             if gradient is not None and gradient.is_sparse:
                 with plain_ops():
                     gradient = gradient.coalesce().values()

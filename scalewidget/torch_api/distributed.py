@@ -41,6 +41,12 @@ def shards_behind(modules: Iterable[Any]) -> dict[int, Tensor]:
     }
 
 
+def placed_alike(one: Any, other: Any) -> bool:
+    """Whether two DTensors are sharded along the same dimensions of their mesh."""
+    both = zip(getattr(one, "placements", ()), other.placements, strict=False)
+    return all(a.is_replicate() == b.is_replicate() for a, b in both)
+
+
 def ranks_holding(tensor: Any) -> tuple[int, ...]:
     """The ranks that a DTensor is spread over, or copied to. Empty for any other tensor."""
     is_dtensor = local_shard(tensor) is not None

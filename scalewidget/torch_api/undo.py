@@ -12,13 +12,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-
-class _Stack(threading.local):
-    def __init__(self) -> None:
-        self.actions: list[Callable[[], object]] = []
+_local = threading.local()
 
 
-stack = _Stack()
+def waiting() -> list[Callable[[], object]]:
+    """This thread's stack."""
+    return vars(_local).setdefault("actions", [])
 
 
 class Undo:
@@ -27,10 +26,10 @@ class Undo:
     __slots__ = ("_depth",)
 
     def __init__(self, depth: int | None = None) -> None:
-        self._depth = len(stack.actions) if depth is None else depth
+        self._depth = len(waiting()) if depth is None else depth
 
     def add(self, action: Callable[..., object], *args: Any) -> None:
-        stack.actions.append(partial(action, *args))
+        waiting().append(partial(action, *args))
 
     def enter(self, guard: Any) -> None:
         """For a context manager whose exit does no harm before its entry, or a second time."""
@@ -41,7 +40,7 @@ class Undo:
         return self
 
     def __exit__(self, *error: object) -> None:
-        actions = stack.actions
+        actions = waiting()
         while len(actions) > self._depth:
             try:
                 actions[-1]()

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .undo import Undo, stack
+from .undo import Undo, waiting
 
 _T = TypeVar("_T")
 
@@ -27,7 +27,7 @@ def shielded(work: Callable[..., _T], *args: Any) -> _T:
 
     Wherever in `work` an exception lands, the thread's torch settings end as they began.
     """
-    guard, depth = no_torch_function(), len(stack.actions)
+    guard, depth = no_torch_function(), len(waiting())
     try:
         with guard:
             return work(*args)

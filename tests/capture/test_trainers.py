@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from scalewidget import Tracker
+from scalewidget import Run, Tracker
 
 from .truth import batch, close, mlp, norm, rows_of, series
 
@@ -128,3 +128,48 @@ def test_lora_weights_train_and_the_rest_are_frozen():
         if node.kind == "parameter":
             assert node.requires_grad == (gradient is not None) == ("lora_" in node.id)
     assert any(node.id.endswith("c_attn.lora_B.default:linear#0") for node in trace.nodes)
+
+
+def test_a_resumed_trainer_gives_the_steps_their_numbers(tmp_path):
+    from transformers import Trainer, TrainingArguments
+
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(32, (32, 8))]
+    quiet = {"report_to": [], "use_cpu": True, "disable_tqdm": True, "logging_steps": 1}
+    for steps, checkpoint in [(5, None), (4, str(tmp_path / "checkpoint-2"))]:
+        model, arguments = (
+            tiny_gpt2(),
+            TrainingArguments(tmp_path, max_steps=steps, save_steps=2, **quiet),
+        )
+        trainer = Trainer(model, arguments, train_dataset=data)
+        with Tracker(model, log_dir=tmp_path / "run"):
+            trainer.train(checkpoint)
+    logged = [log["loss"] for log in trainer.state.log_history if "loss" in log]
+    assert series(Run.load(tmp_path / "run"), "loss") == close(logged)
+
+
+def test_lightning_resumes_and_its_model_is_replayed(tmp_path):
+    import lightning
+
+    class Lit(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def forward(self, x):
+            return self.net(x).log1p()
+
+        def training_step(self, x):
+            return self(x * (1000 if self.global_step == 4 else 0.01)).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    loader = torch.utils.data.DataLoader([batch()[0] for _ in range(2)], batch_size=None)
+    for steps, checkpoint in [(2, None), (5, tmp_path / "last.ckpt")]:
+        model, trainer = Lit(), lightning.Trainer(accelerator="cpu", max_steps=steps, **quiet)
+        tracker = Tracker(model, every=1000)
+        trainer.fit(model, loader, ckpt_path=checkpoint)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+    finding = tracker.run.findings()[0]
+    assert (tracker.run.steps, finding.step, finding.op) == ([3, 4, 5], 5, "log1p")

@@ -1,12 +1,7 @@
 """Two real ranks over gloo, against one process in float64 on the combined batch."""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +9,7 @@ import torch
 from scalewidget import Run
 
 from . import job
+from .launch import run_ranks
 from .samples import series
 
 WAYS = ["ddp", "fsdp", "hsdp-sharded", "hsdp-replicated", "sharded-later"]
@@ -21,27 +17,7 @@ WAYS = ["ddp", "fsdp", "hsdp-sharded", "hsdp-replicated", "sharded-later"]
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path = tmp_path_factory.mktemp("ranks")
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}", "-m", job.__name__, path),
-    ]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    settings = {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    done = subprocess.run(
-        command,
-        cwd=Path(__file__).parents[2],
-        env=os.environ | settings,
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
-    assert "Tracking stopped" not in done.stderr
-    return path
+    return run_ranks(job, 2, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.fixture(scope="module")

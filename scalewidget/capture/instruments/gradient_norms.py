@@ -10,7 +10,7 @@ from torch import Tensor
 from ...data.records import Mark
 from ...data.run_data import Record
 from ...measure import Norms
-from ...measure.adapters import encoded
+from ...measure.adapters import gradients_of
 from ..loop.instrument import Instrument
 from ..loop.step import Backward, Scaled, Step, Update, norm_records
 
@@ -28,7 +28,7 @@ class GradientNorms(Instrument):
         if step.layout is not update.layout:  # the model has changed since backward
             step.unclipped = None
         if update.manual:
-            gradients = encoded.gradients_of(parameters)
+            gradients = gradients_of(parameters)
             norms = self.meter.norms(gradients)
             cleared = all(g is None for g in gradients) or (norms.ready and _all_zero(norms.value))
             received += filter(None, [step.unclipped if cleared else Scaled(norms)])
@@ -39,7 +39,7 @@ class GradientNorms(Instrument):
                 held[i] = parameters[i].grad
         # A scaler hands a fused optimizer its scale, and leaves the unscaling to it.
         scale = vars(update.optimizer).get("grad_scale")
-        norms = self.meter.norms(encoded.as_gradients(parameters, held))
+        norms = self.meter.norms(gradients_of(parameters, held))
         received.append(Scaled(norms, None if scale is None else self.meter.scalar(scale)))
 
     def reset(self, step: Step) -> None:

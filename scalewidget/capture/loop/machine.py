@@ -14,12 +14,12 @@ from .instrument import Instrument, subscribers
 from .phases import TRANSITIONS, Event, Phase
 from .step import MAX_MICRO_BATCHES, Backward, Pass, Step, Update
 
-_HOOKS = [name for name, value in vars(Instrument).items() if callable(value) and name[0] != "_"]
+HOOKS = [name for name, value in vars(Instrument).items() if callable(value) and name[0] != "_"]
 
 
 class Machine:
     def __init__(self, instruments: Sequence[Instrument], last_step: int = 0) -> None:
-        self._hooks = {hook: subscribers(instruments, hook) for hook in _HOOKS}
+        self._hooks = {hook: subscribers(instruments, hook) for hook in HOOKS}
         #: The resting phase, then each phase that is open inside it.
         self._phases: list[Phase] = ["idle"]
         self.coming = Step(last_step + 1)

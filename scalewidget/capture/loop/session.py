@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...data.layout import Layout
-from ...measure.adapters import encoded
+from ...measure.adapters import gradients_of
 from ...torch_api import intercept
 from ...torch_api.autograd import (
     backward_can_follow,
@@ -205,8 +205,7 @@ class Session(intercept.Watcher):
         backward = self.machine.backward
         if self not in call.notes or backward is None:
             return
-        gradients = [p.grad for p in backward.parameters] if own is None else own
-        backward.gradients = encoded.as_gradients(backward.parameters, gradients)
+        gradients = backward.gradients = gradients_of(backward.parameters, own)
         reached = bool(own is not None or backward.passes or backward.updated)
         if self._gradients.end(gradients, reached):
             self._found = None if backward.updated else (backward.layout, backward.parameters)

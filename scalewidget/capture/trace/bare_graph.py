@@ -14,7 +14,7 @@ from ...data.graph import Graph
 from ...data.stats import Stats
 from ...data.trace import Node, Trace
 from ...measure import Meter, describe
-from ...measure.adapters import encoded, libraries
+from ...measure.adapters import encoded, gradients_of, libraries
 from ...torch_api.autograd import Unseen, saved_by, set_gradients_aside
 from ...torch_api.undo import Undo
 from .autograd_walk import leaf_of, op_of, walk
@@ -118,7 +118,7 @@ def _gradients(
     finally:
         for handle in handles:
             handle.remove()
-    encoded.as_gradients(list(leaves.values()), found)
+    gradients_of(list(leaves.values()), found)
     measured.update(
         {i: meter.stats(g) for i, g in zip(leaves, found, strict=True) if g is not None}
     )

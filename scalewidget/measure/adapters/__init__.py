@@ -6,12 +6,13 @@ tensors stay complex here; their statistics are those of the magnitudes |z|.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ...torch_api.distributed import in_process_group
 from ...torch_api.tensors import is_fake_tensor, is_transformed, overrides_dispatch
 from ...torch_api.unseen import no_torch_function, unobserved
 from ..memory import PLAIN, is_backed
@@ -20,7 +21,15 @@ from . import dtensor, encoded, layouts, subclasses
 from .libraries import unwrap
 from .parts import FREED, Elements
 
-__all__ = ["describe", "elements", "encoded", "is_measurable", "is_readable", "unwrap"]
+__all__ = [
+    "describe",
+    "elements",
+    "encoded",
+    "gradients_of",
+    "is_measurable",
+    "is_readable",
+    "unwrap",
+]
 
 #: Each gives None for a tensor that is not of its kind. The first to give anything else decides.
 _ADAPTERS: tuple[Callable[[Tensor], Elements | Unmeasured | None], ...] = (
@@ -61,6 +70,19 @@ def describe(tensor: Tensor) -> tuple[tuple[int, ...], str]:
                 return () if is_lazy(tensor) else layouts.shape_of(tensor), dtype
         except Exception:
             return (), dtype
+
+
+def gradients_of(
+    tensors: Sequence[Tensor], gradients: Sequence[Tensor | None] | None = None
+) -> Sequence[Tensor | None]:
+    """The tensors' gradients, by default their `.grad`. Adapters learn here whose each one is."""
+    gradients = [tensor.grad for tensor in tensors] if gradients is None else gradients
+    if encoded.known or in_process_group():
+        for tensor, gradient in zip(tensors, gradients, strict=True):
+            if gradient is not None:
+                encoded.declare(gradient, encoded.encoding_of(tensor))
+                dtensor.note_gradient(tensor, gradient)
+    return gradients
 
 
 def elements(tensor: Tensor, *, any_dtype: bool = False) -> Elements | Unmeasured:

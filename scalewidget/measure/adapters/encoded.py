@@ -7,15 +7,12 @@ seen, and it is decoded when it is measured. While none is known, that costs one
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from torch import Tensor
 
 from ...torch_api.unseen import plain_ops
-
-_Tensors = TypeVar("_Tensors", bound=Sequence[Tensor | None])
 
 
 class Encoding(Protocol):
@@ -55,15 +52,3 @@ def encoded_like(values: Tensor, like: Tensor) -> Tensor:
         return values
     with plain_ops():
         return encoding.encode(values)
-
-
-def as_gradients(tensors: Sequence[Tensor], gradients: _Tensors) -> _Tensors:
-    """Returns the gradients, each declared to be encoded as its tensor is."""
-    for tensor, gradient in zip(tensors, gradients, strict=True) if known else ():
-        if gradient is not None:
-            declare(gradient, encoding_of(tensor))
-    return gradients
-
-
-def gradients_of(tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    return as_gradients(tensors, [tensor.grad for tensor in tensors])
