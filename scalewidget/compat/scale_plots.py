@@ -15,7 +15,7 @@ from torch import nn
 
 from ..batches import text_batch
 from ..batches.tokens import Tokens
-from ..capture.probe import probe
+from ..capture.rerun.probe import probe
 from ..capture.tree import ModelTree, matches
 from ..data import prune
 from ..data.choices import one_of
