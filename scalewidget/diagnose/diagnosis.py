@@ -10,6 +10,7 @@ from typing import TypeVar
 from ..data.finding import Finding
 from ..data.run_data import RunData
 from .causes import ranked
+from .guard import Guard
 from .job import Job
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ class Diagnosis:
     def __init__(self, data: RunData) -> None:
         self._data = data
         self._lock = threading.RLock()
+        self._guard = Guard(data)
         #: By first step.
         self._jobs: dict[int, Job] = {}
         self._cuts = data.cuts
@@ -45,10 +47,10 @@ class Diagnosis:
             for first, last, own in zip(firsts, lasts, records, strict=True):
                 job = known.get(first)
                 if job is None or job.steps.last > last:  # it was shown a later job's steps
-                    job = Job(data, first)
+                    job = Job(data, first, self._guard)
                 jobs[first] = job
                 found.append(job.found(*own, optimizers, last, ended=first < firsts[-1]))
-            self._jobs, self._cuts, self._findings = jobs, cuts, ranked(found)
+            self._jobs, self._cuts, self._findings = jobs, cuts, ranked(found, self._guard)
             self._seen = state
             return self._findings
 

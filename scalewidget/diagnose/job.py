@@ -15,21 +15,21 @@ from ..data.records import Incident, OptimizerInfo
 from ..data.run_data import RunData
 from ..data.trace import Trace
 from .flow import Flow
-from .registry import RULES
+from .guard import Guard
 from .reviews import Reviews
 from .rule import Evidence, RunRule
 from .series import Reader, Steps
 
 
 class Job:
-    def __init__(self, data: RunData, first_step: int) -> None:
-        self._data = data
+    def __init__(self, data: RunData, first_step: int, guard: Guard) -> None:
+        self._data, self._guard = data, guard
         #: The steps that the rules have been shown.
         self.steps = Steps(first_step, first_step - 1)
         self._history = Reader(data, self.steps)
         #: By rule, since each has its own place in the history.
         self._readers: dict[str, Reader] = defaultdict(lambda: Reader(data, self.steps))
-        self._reviews = Reviews()
+        self._reviews = Reviews(guard)
         self._memories: dict[type, Any] = {}
         self._flows: dict[int, Flow] = {}
         self._optimizers: OptimizerInfo | None = None
@@ -52,8 +52,8 @@ class Job:
         flows = {step: self._reviews.current[step].flow for step in traces}
         new = [flow for step, flow in flows.items() if flow is not self._flows.get(step)]
         if new or self._ended != (last_step, incidents):
-            for rule in RULES:
-                if isinstance(rule, RunRule):
+            for rule in self._guard.rules(RunRule):
+                with self._guard.running(rule.name):
                     evidence = Evidence(
                         history=self._readers[rule.name],
                         flows=flows,

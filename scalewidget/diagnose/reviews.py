@@ -11,6 +11,7 @@ from ..data.finding import Finding
 from ..data.trace import Trace
 from . import non_finite
 from .flow import Flow
+from .guard import Guard
 from .non_finite import Fault
 from .registry import RULES
 from .rule import MAX_OF_A_RULE, TraceRule
@@ -29,27 +30,33 @@ class Review(NamedTuple):
     found: dict[str, list[Finding]]
 
 
-def review(trace: Trace, scaled: bool) -> Review:
+def review(trace: Trace, scaled: bool, guard: Guard) -> Review:
     """`scaled` says whether the run uses a loss scaler."""
-    flow = Flow(trace)
-    faults = [
-        Fault(fault.cause, replace(fault.finding, rank=rank))
-        for rank, own in sorted(trace.by_rank.items())
-        if (fault := non_finite.fault(Flow(own)))
-    ]
-    fault = min(faults, key=lambda f: f.cause) if faults else non_finite.fault(flow)
-    found = {
-        rule.name: list(islice(filter(None, rule.find(flow)), MAX_OF_A_RULE))
-        for rule in RULES
-        if isinstance(rule, TraceRule) and fault is None  # a NaN makes the other numbers useless
-    }
+    flow, fault, found = Flow(trace), None, {}
+    with guard.running(non_finite.KIND):
+        fault = _fault(flow)
+        # A NaN makes the other numbers useless.
+        for rule in guard.rules(TraceRule) if fault is None else ():
+            with guard.running(rule.name):
+                found[rule.name] = list(islice(filter(None, rule.find(flow)), MAX_OF_A_RULE))
     # A bad step that the scaler does not skip has its trace marked `keep`.
     skipped = trace.origin == "step" and not trace.keep and (scaled or trace.loss_scale != 1)
     return Review(flow, fault, skipped, found)
 
 
+def _fault(flow: Flow) -> Fault | None:
+    """Of several ranks' faults, the most credible."""
+    faults = [
+        Fault(fault.cause, replace(fault.finding, rank=rank))
+        for rank, own in sorted(flow.trace.by_rank.items())
+        if (fault := non_finite.fault(Flow(own)))
+    ]
+    return min(faults, key=lambda f: f.cause) if faults else non_finite.fault(flow)
+
+
 class Reviews:
-    def __init__(self) -> None:
+    def __init__(self, guard: Guard) -> None:
+        self._guard = guard
         #: By step, for the traces that the run holds.
         self.current: dict[int, Review] = {}
         self._old_faults: dict[int, Fault] = {}
@@ -63,7 +70,7 @@ class Reviews:
             _add(self._old_found, old)
         for step, trace in traces.items():
             if step not in self.current or self.current[step].flow.trace is not trace:
-                self.current[step] = review(trace, scaled)
+                self.current[step] = review(trace, scaled, self._guard)
 
     def faults(self) -> dict[int, Fault]:
         """By step, leaving out the steps that a loss scaler skipped."""

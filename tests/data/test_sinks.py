@@ -42,6 +42,7 @@ def points(folder, tag):
     return [(p.step, p.value) for p in EventAccumulator(str(folder)).Reload().Scalars(tag)]
 
 
+@pytest.mark.drops_sink
 def test_a_sink_that_fails_is_dropped_with_one_warning_and_the_rest_go_on(tmp_path):
     model, broken, logged = net(), Broken(), []
     with Tracker(model, log_dir=tmp_path) as tracker:
@@ -55,6 +56,7 @@ def test_a_sink_that_fails_is_dropped_with_one_warning_and_the_rest_go_on(tmp_pa
     assert list(series(Run.load(tmp_path), "loss").values()) == losses
 
 
+@pytest.mark.drops_sink
 def test_a_warning_that_is_set_to_raise_is_logged_instead(caplog):
     (data := RunData()).sinks.append(Broken())
     with warnings.catch_warnings():
@@ -63,6 +65,7 @@ def test_a_warning_that_is_set_to_raise_is_logged_instead(caplog):
     assert ["no route" in message for message in caplog.messages] == [True]
 
 
+@pytest.mark.drops_sink
 def test_the_compat_writers_drop_what_fails(tmp_path):
     broken, writer = Broken(), TensorboardWriter(tmp_path)
     writer._logs["train"]._writer.add_summary = Broken().add

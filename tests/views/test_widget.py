@@ -56,6 +56,7 @@ def test_a_log_dir_that_is_refused_leaves_the_earlier_one_tracking(tmp_path):
     working.close()
 
 
+@pytest.mark.drops_sink
 def test_a_dashboard_that_fails_is_dropped_with_one_warning_and_the_log_goes_on(tmp_path):
     model = torch.nn.Linear(2, 1)
     with warnings.catch_warnings(record=True) as caught, ScaleWidget(model, log_dir=tmp_path) as w:
