@@ -1,4 +1,4 @@
-"""The cost of storing and opening runs: `python -m benchmarks.runs [log] [open] [ranks]`."""
+"""Storing and opening runs: `python -m benchmarks.runs [log] [open] [ranks] [growth]`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM
 from scalewidget import Run, Tracker
 from scalewidget.capture.instruments.activations import activation_rms
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import Placement, Scalar, Shard, Status, Vector
+from scalewidget.data.records import Placement, Restart, Scalar, Shard, Status, Vector
+from scalewidget.data.run_data import Record
 from scalewidget.data.trace import Trace
 from scalewidget.storage import folder, log
 from scalewidget.storage.rows import Encoder, batches
@@ -134,10 +135,58 @@ def many_ranks(report: Report, scratch: Path) -> None:
     )
 
 
+def growth(report: Report, scratch: Path) -> None:
+    """Each size of a run at its usual value, and at ten times that."""
+    trace, layout = probed()
+
+    def steps(path: Path, times: int) -> None:
+        write(path, 10_000 * times, 10, every=100)
+
+    def parameters(path: Path, times: int) -> None:
+        wide = Layout(tuple(f"{n}.{name}" for n in range(times) for name in layout.names))
+        values = np.ones(len(wide.names))
+        store(path, [Vector(step, m, wide, values) for step in range(1, 5000) for m in NORMS])
+
+    def tensors(path: Path, times: int) -> None:
+        nodes = tuple(replace(n, id=f"{i}.{n.id}") for i in range(times) for n in trace.nodes)
+        fwd, bwd = (
+            tuple(s and replace(s) for s in side * times) for side in (trace.fwd, trace.bwd)
+        )
+        store(path, [replace(trace, step=n, nodes=nodes, fwd=fwd, bwd=bwd) for n in range(1, 9)])
+
+    def metrics(path: Path, times: int) -> None:
+        store(path, [Scalar(n, f"m{i}", n) for n in range(1, 1000) for i in range(50 * times)])
+
+    def ranks(path: Path, times: int) -> None:
+        for rank in range(4 * times):
+            write(path, 1000, 10, 1000, rank, 4 * times)
+
+    def restarts(path: Path, times: int) -> None:
+        for job in range(10 * times):  # each loses the last 100 steps of the one before
+            losses = (Scalar(n, "loss", n) for n in range(1000 * job + 1, 1000 * job + 1101))
+            store(path, [Restart(1000 * job), *losses])
+
+    for make in (steps, parameters, tensors, metrics, ranks, restarts):
+        paths = {str(times): scratch / f"{make.__name__}-{times}" for times in (1, 10)}
+        for times, path in paths.items():
+            make(path, int(times))
+        took = interleave({k: timed(partial(Run.load, p)) for k, p in paths.items()}, rounds=3)
+        label = f"Open a run with 10 times the {make.__name__} / the usual"
+        report.add(label, took["10"] / took["1"], at_most=13)
+
+
+def store(path: Path, records: list[Record]) -> None:
+    encoder = Encoder(Placement())
+    folder.create(path)
+    with (path / str(folder.StreamName(0, folder.next_part(path)))).open("wb") as file:
+        file.writelines([HEADER, *batches([encoder.start(), *encoder.rows(records)])])
+
+
 def main(chosen: list[str]) -> int:
     torch.manual_seed(0)
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
-    report, parts = Report(), {"log": logging_cost, "open": opening, "ranks": many_ranks}
+    report = Report()
+    parts = {"log": logging_cost, "open": opening, "ranks": many_ranks, "growth": growth}
     for name in chosen or parts:
         with tempfile.TemporaryDirectory() as scratch:
             parts[name](report, Path(scratch))

@@ -26,12 +26,21 @@ if TYPE_CHECKING:
 
 
 class Run:
-    """What a tracker measured. Get one from `Tracker.run`, `ScaleWidget.run` or `Run.load`."""
+    """What a tracker measured. Get one from `Tracker.run`, `ScaleWidget.run` or `Run.load`.
+
+    A step is one optimizer update, and step 0 is the probe: the pass that a tracker makes when it
+    is given a batch. Every step has losses and norms. A captured step has every tensor too.
+
+    Example:
+        >>> run = Run.load("runs/first")
+        >>> run.findings()
+        >>> run.history(metrics="grad_norm", names="")
+    """
 
     _data: RunData
     _settle: Callable[[], None]
     _diagnosis: Diagnosis
-    #: The folder that holds what `_data` thins out.
+    #: For a loaded run, its folder, which has the old steps that `_data` thins out.
     _stored: StoredRun | None
     _log_dir: Path | None
 
@@ -46,7 +55,7 @@ class Run:
         stored: StoredRun | None = None,
         log_dir: Path | None = None,
     ) -> Run:
-        """`settle` brings the data up to date before each read."""
+        """`settle` is called before each read, to add the steps that are still being measured."""
         run = object.__new__(cls)
         run._data, run._settle, run._diagnosis = data, settle, Diagnosis(data)
         run._stored, run._log_dir = stored, log_dir
@@ -54,7 +63,14 @@ class Run:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Run:
-        """Opens a run folder as it is now, with its ranks merged. Old steps are read on demand."""
+        """Opens a run folder as it is now, with its ranks merged. Old steps are read on demand.
+
+        Args:
+            path: A folder that `log_dir=` or `save` wrote.
+
+        Example:
+            >>> run = Run.load("runs/first")
+        """
         from .storage.stored import StoredRun
 
         stored = StoredRun(as_path(path))
@@ -62,7 +78,12 @@ class Run:
 
     @property
     def steps(self) -> list[int]:
-        """The steps that have any value, in order. Memory thins old ones out; a folder doesn't."""
+        """The steps that have any value, in order. Memory thins old ones out; a folder doesn't.
+
+        Example:
+            >>> run.steps[-1]
+            1000
+        """
         self._settle()
         if self._stored is not None:
             return self._stored.steps
@@ -75,12 +96,24 @@ class Run:
 
     @property
     def captured_steps(self) -> list[int]:
-        """The steps that `scales` can show, in order. The probe is step 0."""
+        """The steps that `scales` can show, in order. The probe is step 0.
+
+        Example:
+            >>> run.scales(run.captured_steps[0])
+        """
         self._settle()
         return list(self._data.traces) if self._stored is None else self._stored.captured_steps
 
     def scales(self, step: int | None = None) -> pd.DataFrame:
-        """One captured step, by default the latest: a row per tensor and direction."""
+        """The statistics of one captured step: a row for each tensor, and one for its gradient.
+
+        Args:
+            step: One of `captured_steps`. Default: the latest.
+
+        Example:
+            >>> rows = run.scales()
+            >>> rows[rows["direction"] == "bwd"].nsmallest(5, "rms")  # the smallest gradients
+        """
         from .views.tables import scales_table
 
         return scales_table(self._trace(step))
@@ -94,7 +127,15 @@ class Run:
     ) -> pd.DataFrame:
         """Values over time, with the columns `step`, `name`, `metric` and `value`.
 
-        A name is a parameter's, a module path, or "" for the whole model.
+        Args:
+            names: One or more parameter names or module paths. "" is the whole model.
+                Default: all.
+            metrics: One or more metrics, such as "loss", "grad_norm" or a name that you recorded.
+                Default: all.
+            steps: A step, a range or a list of steps. Default: all.
+
+        Example:
+            >>> run.history(metrics="grad_norm", names="lm_head", steps=range(100, 200))
         """
         from .views.tables import history_table
 
@@ -116,18 +157,38 @@ class Run:
         return history_table(self._stored.history(*wanted), *wanted)
 
     def findings(self) -> list[Finding]:
-        """What is going wrong and where, worst first."""
+        """What is going wrong and where, worst first. A healthy run has no errors or warnings.
+
+        Example:
+            >>> for finding in run.findings():
+            ...     print(finding.severity, finding.step, finding.message)
+        """
         self._settle()
         return list(self._diagnosis.findings())
 
     def format_fit(self, fmt: Any, step: int | None = None) -> pd.DataFrame:
-        """Per tensor, the share that would overflow, go subnormal or flush to zero in a format."""
+        """Per tensor, the share that would overflow, go subnormal or flush to zero in a format.
+
+        Args:
+            fmt: A floating-point dtype or its name, such as "float16" or "float8_e4m3fn".
+            step: One of `captured_steps`. Default: the latest.
+
+        Example:
+            >>> run.format_fit("float16").nlargest(5, "overflow")
+        """
         from .views.format_fit import format_fit_table
 
         return format_fit_table(self._trace(step), fmt)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes all that the run holds to a folder. A run already there is replaced."""
+        """Writes all that the run holds to a folder, for `Run.load`.
+
+        Args:
+            path: A new or empty folder, or one that holds a run, which is replaced.
+
+        Example:
+            >>> run.save("runs/before-the-fix")
+        """
         from .storage.save import save_data, save_stored
 
         target = as_path(path)
@@ -144,13 +205,27 @@ class Run:
             save_stored(self._stored, target)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
-        """Writes the whole dashboard as one HTML file that needs no network and no Python."""
+        """Writes the whole dashboard as one HTML file that needs no network and no Python.
+
+        Args:
+            path: The file to write. One that exists is replaced.
+
+        Example:
+            >>> run.save_html("first.html")
+        """
         from .views.html import write_html
 
         write_html(self._data, self.findings(), as_path(path))
 
     def to_tensorboard(self, path: str | os.PathLike[str]) -> None:
-        """Writes the history to a folder as TensorBoard event files."""
+        """Writes the history to a folder as TensorBoard event files.
+
+        Args:
+            path: The folder. An earlier export to it is replaced, and other event files stay.
+
+        Example:
+            >>> run.to_tensorboard("board/first")  # then: tensorboard --logdir board
+        """
         from .sinks.tensorboard import export
 
         self._settle()

@@ -37,24 +37,46 @@ _attached: dict[int, Tracker] = lasting("trackers", {})
 
 
 class Tracker:
-    """Measures a model now, if given a batch, and then through the user's unchanged loop.
+    """Measures a model through your unchanged training loop. It needs no notebook.
+
+    Given a tokenizer or `inputs`, it first runs the *probe*: one pass of its own, kept as step 0,
+    which leaves the model as it was. Then each optimizer update is a step, with its loss and
+    norms. Some steps are *captured*: every tensor in them is measured, forward and backward.
 
     Args:
         model: Any `torch.nn.Module`. An earlier tracker on it is replaced.
-        tokenizer: With it, the probe's batch and labels are built from text.
-        inputs: The probe's arguments instead: a tensor, a tuple or a mapping.
-        loss_fn: `loss_fn(output)` gives the probe's scalar, if the model returns none.
-        texts, dataset_path, dataset_name: The probe's text. Default: a bundled sample.
-        batch_size, seq_len, backward: The probe's size (4 by 64), and whether it runs backward.
-        optimizer: Follow only these optimizers. Default: any that holds the model's parameters.
-        scaler: Where the loss scale comes from, if not from a `torch.amp.GradScaler`.
-        every: Capture all ops at step 1 and each multiple of this. Default: as often as 2% of
-            step time allows, or every 100 steps in distributed training.
-        include, exclude: Glob patterns on module paths.
-        log_dir: Also append the run to this folder as it goes. A run already there is continued.
-        replay: False forbids every pass of our own during training, as a model needs whose
-            forward has effects outside it. The op at fault in a bad step is then found a step late.
+        tokenizer: A Hugging Face tokenizer, to build the probe's batch and labels from text.
+        inputs: The probe's batch, in place of a tokenizer: a tensor, a tuple of positional
+            arguments, or a mapping of keywords.
+        loss_fn: `loss_fn(output)` gives the scalar that the probe's backward starts from.
+            Default: the loss that the model returns, or else a seeded random gradient.
+        texts: The strings for the probe's batch. Default: a bundled sample.
+        dataset_path: A Hugging Face dataset or a local file to take those strings from.
+        dataset_name: The configuration of that dataset, if it has several.
+        batch_size: How many sequences the probe builds from text.
+        seq_len: How many tokens each of those sequences has.
+        backward: False makes the probe run forward only.
+        optimizer: Follow only this optimizer, or this list of them. Default: any that holds the
+            model's parameters.
+        scaler: Anything with `get_scale()`, by which gradients are divided. A
+            `torch.amp.GradScaler` is found without it.
+        every: Capture the first step and each multiple of this. Default: as often as 2% of step
+            time allows, or every 100 steps in distributed training.
+        include: Glob patterns on module paths, such as "*.mlp". Only what is inside a match is
+            shown.
+        exclude: Glob patterns on the paths of modules to leave out.
+        log_dir: A folder to append the run to as it goes. A run already there is continued.
         start_step: The number of updates already made, so that the next is `start_step + 1`.
+            Later steps in `log_dir` give way to the new ones, and 0 starts over. Default: the step
+            that a Hugging Face `Trainer` or Lightning resumed from, or else the folder's last.
+        replay: A step with a NaN or an infinity is run again to find the op at fault. False
+            forbids that, for a model whose forward has effects outside it. The next step is then
+            captured instead.
+
+    Example:
+        >>> tracker = Tracker(model, log_dir="runs/first")
+        >>> train(model)  # your loop, unchanged
+        >>> tracker.run.findings()
     """
 
     @lists_keywords
@@ -107,19 +129,37 @@ class Tracker:
 
     @property
     def run(self) -> Run:
-        """All that has been measured. It is live: it grows as training goes on."""
+        """All that has been measured, as a `Run`. It is live: it grows as training goes on.
+
+        Example:
+            >>> tracker.run.history(metrics="loss")
+        """
         return self._run
 
     def detach(self) -> None:
-        """Stops tracking, and keeps what was measured."""
+        """Stops tracking, finishes writing `log_dir`, and keeps what was measured.
+
+        Leaving a `with Tracker(model):` block calls it.
+
+        Example:
+            >>> tracker.detach()
+            >>> tracker.run.scales()  # still works
+        """
         self._stop("detached")
 
     def record(
         self, values: Mapping[str, Any] | None = None, /, *, step: int | None = None, **scalars: Any
     ) -> None:
-        """Adds your own scalars, by default to the step of the latest training forward pass.
+        """Adds your own numbers to the history and the charts. Repeats in a step are averaged.
 
-        Repeats in a step are averaged. Built-in names other than `loss` are refused.
+        Args:
+            values: Numbers or one-element tensors, by name. `loss` replaces the loss that was
+                found, and the other built-in names are refused.
+            step: The step that they belong to. Default: that of the latest training forward pass.
+            **scalars: More of them, for names that can be keywords.
+
+        Example:
+            >>> tracker.record({"val/loss": val_loss}, accuracy=0.93)
         """
         if values is not None and not isinstance(values, Mapping):
             raise TypeError(
@@ -132,13 +172,26 @@ class Tracker:
             self._session.record({**(values or {}), **scalars}, step)
 
     def step(self) -> None:
-        """Ends a step in a loop with no `torch.optim` optimizer. Call it after the update."""
+        """Ends a step in a loop with no `torch.optim` optimizer. Call it after the update.
+
+        Example:
+            >>> loss.backward()
+            >>> for weight in model.parameters():
+            ...     weight.data -= 0.1 * weight.grad
+            >>> tracker.step()
+        """
         if self._session is not None:
             self._session.manual_step()
 
     @contextmanager
     def capture(self) -> Iterator[None]:
-        """Captures every op in the block, with gradients on or off."""
+        """Measures every tensor that the model makes in the block, with gradients on or off.
+
+        Example:
+            >>> with tracker.capture():
+            ...     model(batch)
+            >>> tracker.run.scales()
+        """
         if self._session is None:
             yield
         else:
@@ -197,7 +250,7 @@ class Tracker:
         if self._shell is not None:
             self._shell.events.unregister("post_run_cell", self._after_cell)
         self._data.add(self._data.status.but(state=state))
-        if state != "failed":  # which has a notice to add first
+        if state != "failed":  # `_fail` closes the log, once its notice is in it
             self._close_log()
 
     def _close_log(self) -> None:
@@ -206,7 +259,7 @@ class Tracker:
             self._log.close()
 
     def _fail(self, error: Exception) -> None:
-        """A fault of ours must not end the user's training."""
+        """Stops tracking with a warning, since an error in scalewidget must not end training."""
         if self._session is None:
             return
         text = (

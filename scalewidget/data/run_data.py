@@ -78,7 +78,7 @@ class RunData:
 
     def add(self, *records: Record) -> None:
         """After Ctrl-C it finishes before it raises, so that the run and its sinks agree."""
-        records, waiting = tuple(map(printable, records)), list(self.sinks)
+        waiting = list(self.sinks)
         try:
             self._add(records, waiting)
         except KeyboardInterrupt:
@@ -91,6 +91,7 @@ class RunData:
         sink.warn(printable(text))
 
     def _add(self, records: tuple[Record, ...], waiting: list[sink.Sink]) -> None:
+        records = tuple(map(printable, records))
         # On one line, since a lock stays held if a debugger raises as a longer `with` ends.
         with self.lock: self._apply_all(records)  # noqa: E701  # fmt: skip
         while waiting:

@@ -29,13 +29,16 @@ class TooCostly(ValueError):
 class Allowance:
     def __init__(self, folder: Path, size: int, fix: str = "") -> None:
         self._folder, self.left = folder, BASE + RATE * size
+        #: The structures of traces that have been paid for, with their cost, by their bytes.
+        self.structures: dict[bytes, tuple[dict, int]] = {}
         self._fix = fix or "A tracker doesn't write such a folder. Ask for a fresh copy of the run."
 
     def earn(self, size: int) -> None:
         self.left += RATE * size
 
-    def spend(self, cost: int, what: str) -> None:
-        if cost > self.left:
+    def spend(self, cost: int, what: str, room: int = 0) -> None:
+        """Raises unless `cost` is left, and `room` too, which is needed only for a moment."""
+        if max(cost, room) > self.left:
             raise TooCostly(
                 f"{self._folder} is refused: its {what} would take too much memory or time. The "
                 f"limit is {BASE >> 20} MiB, plus {RATE} times the bytes stored. {self._fix}"
@@ -51,7 +54,7 @@ class Allowance:
         key = metric, "model" if names == ("",) else "layers"
         # A history that is not thinned is for a DataFrame, which repeats the names in every row.
         labels = len(metric) + sum(map(len, kept)) // max(len(kept), 1)
-        cell = 32 if history.bounded else 48 + labels // 2
+        cell = 32 if history.bounded else 48 + labels // 2 + 4 * max(labels - 160, 0)
         while len(block.steps):
             table = history.tables.get(key)  # type: ignore[arg-type]
             columns, rows = (table.columns, table.rows) if table else ({}, 0)
@@ -76,5 +79,5 @@ def cost_of_paths(names: Iterable[str]) -> int:
     for name in names:
         if (depth := name.count(".")) > MAX_DEPTH:
             raise ValueError(f"a name is more than {MAX_DEPTH} levels deep")
-        cost += depth * (200 + len(name) // 2)
+        cost += depth * (400 + len(name) // 2)
     return cost

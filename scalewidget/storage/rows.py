@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -51,6 +51,8 @@ MAX_STEP = 2**53
 #: In these kinds of row, −1 stands for a name with no value, unless the detail says otherwise.
 _MARKED, _NO_VALUE = ("vector", "ratio", "rms", "row"), -1.0
 _SCALAR = Columns(Layout(("",)), {})
+#: Equal layouts as one object, which works out its modules once for all ranks.
+_layouts: WeakValueDictionary[tuple, Layout] = WeakValueDictionary()
 
 
 class Encoder:
@@ -200,7 +202,6 @@ def ended(window: Window) -> NDArray[np.intp]:
     return found[(window.name_codes[found] == code) & (window.steps[found] > 0)]
 
 
-@functools.lru_cache(maxsize=256)
 def read_layout(detail: bytes) -> tuple[Columns, int]:
     """Also gives the cost of working out its modules."""
     stored = decode(detail, schema.Layout)
@@ -208,13 +209,8 @@ def read_layout(detail: bytes) -> tuple[Columns, int]:
         raise ValueError("a layout repeats a name")
     check_below(len(stored.names), *(at for _, at in stored.aliases))
     cost = cost_of_paths([*stored.names, *(name for name, _ in stored.aliases)])
-    return Columns(_shared(Layout(stored.names, stored.aliases)), _shards(stored.shards)), cost
-
-
-@functools.lru_cache(maxsize=256)
-def _shared(layout: Layout) -> Layout:
-    """Equal layouts as one object, which works out its modules once for all ranks."""
-    return layout
+    key = stored.names, stored.aliases
+    return Columns(_layouts.setdefault(key, Layout(*key)), _shards(stored.shards)), cost
 
 
 def _shards(stored: schema.Shards) -> dict[str, Shard]:

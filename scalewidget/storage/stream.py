@@ -133,6 +133,8 @@ class Window:
         starts = self._offsets[rows]
         if (self._offsets[rows + 1] - starts != width).any():
             raise ValueError("a row has the wrong number of values")
+        if width == 1:  # there can be thousands of scalars, and this is quicker to start
+            return self._values[starts, None]
         return np.lib.stride_tricks.sliding_window_view(self._values, width)[starts]
 
     def details_of(self, rows: NDArray[np.intp]) -> dict[bytes, list[int]]:
@@ -174,16 +176,19 @@ def windows(path: Path, start: int, size: int) -> Iterator[Window]:
 def _windows(path: Path, start: int, size: int) -> Generator[Window]:
     with path.open("rb") as file:
         start = start or _header_size(path, file.read(8 + _MAX_METADATA))
+        metrics = 0
         while 0 < start < size:
-            count, most = WINDOW, min(size - start, MAX_BATCH)
+            # Each metric in a window has a fixed cost, so more metrics get larger windows.
+            count, most = WINDOW * min(1 + metrics // 64, 8), min(size - start, MAX_BATCH)
             while not (ends := _whole_batches(data := _read(file, start, min(count, most)))):
                 if count >= most:
                     if size - start > MAX_BATCH or _first_batch(data):
                         raise Damaged(path, f"the record at byte {start:,} fails its checksum")
                     return
                 count *= 4
-            yield Window(path, data, start, ends)
-            start += ends[-1]
+            window = Window(path, data, start, ends)
+            start, metrics = window.span.end, len(window.names)
+            yield window
 
 
 def window_at(path: Path, span: Span) -> Window:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import zlib
+from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,13 +21,14 @@ MAX_UNPACKED = 1 << 28
 #: Past the exponents of float64, even after division by a loss scale.
 _MAX_EXPONENT = 4096
 _NUMBERS = 12
+_WHAT = "captured steps"
 
 
 def _unpacked(packed: bytes, allowance: Allowance) -> bytes:
-    """Each byte is charged four times, for the copies that decoding and showing make."""
+    """There must be room for the copies that decoding makes, though they are soon freed."""
     unpacker = zlib.decompressobj()
-    data = unpacker.decompress(packed, min(MAX_UNPACKED, allowance.left // 4 + 1))
-    allowance.spend(4 * len(data), "captured steps")
+    data = unpacker.decompress(packed, min(MAX_UNPACKED, allowance.left // 3 + 1))
+    allowance.spend(len(data), _WHAT, room=3 * len(data))
     if not unpacker.eof:
         raise ValueError(f"a trace is cut short, or larger than {MAX_UNPACKED >> 20} MiB")
     return data
@@ -56,10 +59,15 @@ def pack_structure(trace: Trace) -> bytes:
 
 def unpack_structure(packed: bytes, allowance: Allowance) -> dict[str, Any]:
     """The keywords of a `Trace` that the structure gives."""
-    text = _unpacked(packed, allowance)
-    allowance.spend(40 * text.count(b","), "captured steps")  # each value becomes an object
+    if packed in allowance.structures:  # ranks and steps share it, but each is shown
+        fields, cost = allowance.structures[packed]
+        allowance.spend(cost // 3, _WHAT)
+        return fields
+    before, text = allowance.left, _unpacked(packed, allowance)
+    allowance.spend(24 * text.count(b","), _WHAT)  # each value becomes an object
     fields, cost = _structure(text)
-    allowance.spend(cost, "captured steps")
+    allowance.spend(cost, _WHAT)
+    allowance.structures[packed] = fields, before - allowance.left
     return fields
 
 
@@ -67,7 +75,9 @@ def unpack_structure(packed: bytes, allowance: Allowance) -> dict[str, Any]:
 def _structure(text: bytes) -> tuple[dict[str, Any], int]:
     """Also gives the cost of showing and diagnosing it."""
     stored = schema.decode(text, schema.Structure)
-    nodes, functions = tuple(map(_node, stored.nodes)), tuple(map(_function, stored.functions))
+    source = functools.cache(Source)  # the ops of a loop share one object for their line
+    nodes = tuple(_node(node, source) for node in stored.nodes)
+    functions = tuple(map(_function, stored.functions))
     edges = tuple(Edge(edge.source, edge.target, edge.shape) for edge in stored.edges)
     for at, node in enumerate(nodes):
         check_below(at, *node.producers)
@@ -76,17 +86,20 @@ def _structure(text: bytes) -> tuple[dict[str, Any], int]:
     check_below(len(functions), *(end for edge in edges for end in edge[:2]))
     paths = {*stored.modules, *stored.outputs, *(node.module for node in nodes)}
     paths.update(node.id for node in nodes if node.kind == "parameter")
-    cost = cost_of_paths(paths) + 1000 * len(nodes) + 300 * len(functions)
+    lines = Counter(node.source for node in nodes)
+    repeated = sum((count - 1) * len(schema.encode(line)) for line, count in lines.items())
+    cost = cost_of_paths(paths) + 1000 * len(nodes) + 200 * len(functions)
+    cost += 3 * max(len(text) - repeated, 0)
     fields = {"modules": stored.modules, "outputs": stored.outputs, "roots": stored.roots}
     graph = Graph(functions, edges)
     return {"nodes": nodes, "graph": graph, "aliases": stored.aliases, **fields}, cost
 
 
-def _node(n: schema.Node) -> Node:
+def _node(n: schema.Node, source: Callable[..., Source]) -> Node:
     return Node(
         *(n.id, n.module, n.op, n.kind, n.shape, n.dtype, n.producers, n.requires_grad, n.view),
         label=n.label,
-        source=Source(n.source.file, n.source.line, n.source.code) if n.source else None,
+        source=source(n.source.file, n.source.line, n.source.code) if n.source else None,
         note=n.note,
         indirect=n.indirect,
     )
@@ -148,7 +161,7 @@ def unpack_stats(packed: bytes, nodes: int, allowance: Allowance) -> dict[str, A
     if not sound:
         raise ValueError("a trace's statistics don't add up")
     # Merging ranks makes bins for all the exponents between their ranges.
-    allowance.spend(300 * count + 8 * int(np.abs(table[:, 10]).sum()), "captured steps")
+    allowance.spend(300 * count + 8 * int(np.abs(table[:, 10]).sum()), _WHAT)
     bins, start = counts.astype(np.int64), 0
     distinct: dict[float, Stats | None] = {-1: None}
     for at, row in enumerate(table.tolist()):

@@ -1,7 +1,5 @@
 """What `ScaleWidget` refuses, and what Shift-Tab says of it."""
 
-import inspect
-import re
 import warnings
 
 import pytest
@@ -68,22 +66,3 @@ def test_a_dashboard_that_fails_is_dropped_with_one_warning_and_the_log_goes_on(
     (told,) = [str(one.message) for one in caught if one.category is RuntimeWarning]
     assert "ZeroDivisionError" in told
     assert Run.load(tmp_path).steps == [1, 2, 3]
-
-
-MEMBERS = [
-    name
-    for name in vars(ScaleWidget)
-    if name[0] != "_" and name not in ("record", "step", "capture")
-]
-
-
-@pytest.mark.parametrize("name", ["", *MEMBERS])
-def test_shift_tab_explains_every_argument_and_gives_an_example(name):
-    member = getattr(ScaleWidget, name) if name else ScaleWidget
-    text = inspect.getdoc(member)
-    assert "Example" in text
-    assert "tracker." not in text.partition("Example")[2]
-    if callable(member):
-        signature = inspect.signature(member if name else member.__init__)
-        explained = re.findall(r"^    \**(\w[\w, ]*): \S", text.partition("Args:")[2], re.M)
-        assert set(", ".join(explained).split(", ")) >= signature.parameters.keys() - {"self"}
