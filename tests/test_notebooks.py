@@ -53,7 +53,10 @@ def test_notebook_runs_and_shows_a_widget(path, tmp_path):
     if downloads:
         cells.insert(downloads[0], nbformat.v4.new_code_cell("_offline.stop()"))
         cells.insert(0, nbformat.v4.new_code_cell(OFFLINE))
-    assert any(WIDGET in output.get("data", ()) for output in execute(cells, tmp_path))
+    outputs = execute(cells, tmp_path)
+    assert any(WIDGET in output.get("data", ()) for output in outputs)
+    if path.stem == "nan-hunt":  # it prints the findings of healthy and of mended models
+        assert "severity='warning'" not in str(outputs)
 
 
 def test_readme_examples_run(tmp_path):

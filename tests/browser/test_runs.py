@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import time
 from collections import OrderedDict
 from contextlib import contextmanager
 
@@ -111,5 +112,12 @@ def test_a_followed_run_advances_while_another_process_trains(nb, tmp_path):
             expect(header).to_contain_text(re.compile(rf"step {total}\b.*following"))
         expect(nb.widget().get_by_role("row").first).to_be_visible()
         assert nb.value("len(w.run.steps)") == 43
+        job.kill()
+    nb.page.clock.set_system_time(time.time() + 200)
+    expect(header.locator(".sw-state")).to_have_text("no data for 3 min")
+    expect(header.locator(".sw-state")).to_have_attribute("data-tone", "warning")
+
+    subprocess.run(command, cwd=ROOT, text=True, input="2\n", stdout=-1, check=True)
+    expect(header).to_contain_text(re.compile(r"step 45\b.*finished"))
     nb.run("w.detach()")
     expect(header).to_contain_text("stored")

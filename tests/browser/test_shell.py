@@ -56,3 +56,13 @@ def test_closing_the_inspector_hands_the_keyboard_back(nb, widget):
         inspector.get_by_label("Close the inspector").press(key)
         expect(inspector).to_have_count(0)
         expect(grid).to_be_focused()
+
+
+def test_the_help_is_mentioned_only_on_first_use(nb):
+    nb.page.evaluate("localStorage.clear()")
+    for mentions in (1, 0):
+        nb.run("w = Sample(stack_trace()); w")
+        expect(nb.widget().get_by_role("button", name="How to read this")).to_be_visible()
+        expect(nb.widget().get_by_text("New here?")).to_have_count(mentions)
+        nb.run("w.close()")
+        expect(nb.page.locator(".scalewidget")).to_have_count(0)

@@ -13,7 +13,7 @@ from scalewidget.data.layout import Layout
 from scalewidget.data.records import Notice, Scalar, Vector
 from scalewidget.data.run_data import RunData
 from scalewidget.data.stats import SCALE_METRICS
-from scalewidget.views.feed import Feed
+from scalewidget.views.feed import Feed, Feeds
 
 from ..browser.lab import ROOT
 from ..browser.samples import stack_trace, stats_of
@@ -35,7 +35,7 @@ def run_typescript(source):
     return json.loads(subprocess.run(["node"], input=script, **options).stdout)
 
 
-def received(snapshot, *increments):
+def received(snapshot, *increments, part="run"):
     updates = [[list(frame) for frame in frames] for frames in (snapshot, *increments)]
     return run_typescript(f"""
         import {{ Receiver }} from "./js/state/receiver";
@@ -45,7 +45,7 @@ def received(snapshot, *increments):
           const views = frames.map((b) => new DataView(new Uint8Array([9, ...b]).buffer, 1));
           receiver[i ? "increment" : "snapshot"]({{ seq: i + 1, frames: views }});
         }});
-        const result = receiver.run;
+        const result = receiver.{part};
     """)
 
 
@@ -109,3 +109,23 @@ def test_format_limits_are_torchs():
     limits = ("max", "smallestNormal", "smallestSubnormal")
     assert {name: tuple(f[key] for key in limits) for name, f in formats.items()} == expected
     assert {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"} <= formats.keys()
+
+
+def test_a_layers_value_keeps_its_sign_and_its_size():
+    data, layout = RunData(), Layout(("a", "b", "c"))
+    rows = {"usual": [-1, -0.25, -math.inf], "extreme": [-1e300, 1e-300, 0]}
+    data.add(*(Vector(1, name, layout, np.array(row, float)) for name, row in rows.items()))
+    layers = received(Feed(data).snapshot())["layers"]
+    (usual,), (extreme,) = (layers[name]["rows"] for name in rows)
+    assert (usual["low"], usual["marks"]) == ([-1, -0.25, "NaN"], [0, 0, 6])
+    assert extreme["low"] == rows["extreme"]
+
+
+def test_eight_runs_travel_together():
+    runs = [RunData() for _ in range(8)]
+    feeds = Feeds([Feed(data) for data in runs])
+    snapshot = feeds.snapshot()
+    for index, data in enumerate(runs):
+        data.add(Scalar(1, "loss", index))
+    got = received(snapshot, feeds.increment(), part="runs")
+    assert [run["model"]["loss"]["rows"][0]["low"] for run in got] == [[i] for i in range(8)]

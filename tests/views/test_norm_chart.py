@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from scalewidget.data.layout import Layout
-from scalewidget.data.records import Scalar
+from scalewidget.data.metrics import METRICS, Metric
+from scalewidget.data.records import Restart, Scalar, Vector
 from scalewidget.data.run_data import RunData
 from scalewidget.data.trace import Node, Trace
 from scalewidget.views.norm_chart import MAX_LINES, MAX_POINTS, norm_chart
@@ -172,3 +173,27 @@ def test_before_training_names_are_checked_against_the_probe():
     for name in ("a.bias", "other"):
         with pytest.raises(ValueError, match="The model has no"):
             chart_of(data, [name])
+
+
+def test_a_metric_from_outside_the_core_keeps_its_sign(monkeypatch):
+    monkeypatch.setitem(METRICS, "skew", Metric("skew", "Skewness", "layers"))
+    data = RunData()
+    data.add(*(Vector(s, "skew", Layout(("a", "b")), np.array([-1.0, 2]) * s) for s in (1, 2)))
+    figure = chart_of(data, metric="skew").figure
+    lines = figure.marks[0]
+    assert (figure.title, lines.labels) == ("Skewness", ["a", "b"])
+    assert lines.y.tolist() == [[-1, -2], [2, 4]]
+    assert figure.axes[0].tick_values.tolist() == [1, 2]
+    assert figure.axes[1].tick_values.tolist() == [-2, 0, 2, 4]
+
+
+def test_a_restart_is_marked_and_no_line_crosses_it():
+    data = run_of(*([value, 1, 1] for value in (1, 2, 3, 4)))
+    chart = chart_of(data, ["a.weight"])
+    data.add(Restart(2))
+    for value in (8, 9):
+        add(data, [value, 1, 1])
+    chart.refresh()
+    lines, *_, restarts = chart.figure.marks
+    np.testing.assert_array_equal(lines.y, [1, 2, math.nan, 8, 9])
+    assert (restarts.labels, restarts.x[0]) == (["restart"], 2.5)
