@@ -9,9 +9,11 @@ TIMM := .venv/timm-1.0.32
 PEERS := .venv/peers
 # The server refuses to start as root (in a container, say) unless told to.
 LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
+STACKS_FOLDER ?= $(HOME)/.cache/scalewidget-stacks
 BENCHMARKS ?= $(shell grep -l '^if __name__' benchmarks/*.py)
 
-.PHONY: demo test lint test-js test-python test-install test-interrupts zoo build bench bundle programs
+.PHONY: demo test lint test-js test-python test-install test-stacks test-interrupts
+.PHONY: zoo build bench bundle programs
 .NOTPARALLEL:
 
 # Open the quickstart notebook in JupyterLab.
@@ -43,6 +45,11 @@ test-install: programs $(ENV)
 # Press Ctrl-C at every line of a usual, a captured and a replayed step. `make test` tries a sample.
 test-interrupts: $(ENV)
 	$(BIN)/python -m tests.capture.interrupts
+
+# Install the wheel beside other releases of torch, and test it there. Needs micromamba, and 20 GB
+# in STACKS_FOLDER. The table of stacks is in tests/install/stacks.py; STACKS="oldest colab" picks.
+test-stacks: programs $(ENV) $(XLNSTORCH) $(MODULES)
+	PYTEST_FLAGS='$(PYTEST_FLAGS)' $(BIN)/python -m tests.install.stacks --folder $(STACKS_FOLDER) $(STACKS)
 
 # Check every model of the zoo, and print a table. `make test` checks a sample.
 zoo: $(ENV) $(TIMM)

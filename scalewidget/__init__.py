@@ -1,5 +1,6 @@
 """See the scale of every tensor in a PyTorch model, forward and backward, while it trains."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -79,7 +80,15 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    try:
+        value = globals()[name] = getattr(import_module(_HOMES[name], __name__), name)
+    except Exception as error:
+        if sys.modules.get("torch"):
+            import_module(".torch_api", __name__)  # which refuses a torch that is too old
+        if not isinstance(error, AttributeError):
+            raise
+        # Python would take it to mean that this module lacks the name, and drop the message.
+        raise ImportError(f"scalewidget.{name} could not be imported: {error}") from error
     return value
 
 

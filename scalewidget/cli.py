@@ -28,7 +28,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         return options.command(options)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         print(f"scalewidget: {_printable(str(error))}", file=sys.stderr)
         return BAD_INPUT
     except KeyboardInterrupt:
@@ -84,9 +84,9 @@ def _count(text: str) -> int:
 def _probe(options: argparse.Namespace) -> int:
     output = _output(options.output)
     with progress(f"Loading {_printable(options.model)}"):
+        from . import Tracker  # first, as it refuses a torch that is too old
         from .batches.pretrained import load_pretrained
         from .data.records import Notice
-        from .tracker import Tracker
 
         loaded = load_pretrained(options.model, options.dtype, options.device, options.batch_size)
     if loaded.tokenizer is None and (options.text or options.dataset):

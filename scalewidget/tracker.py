@@ -23,7 +23,7 @@ from .data.sink import warn
 from .options import Keywords, Options, checked, lists_keywords, step_number
 from .run import Run
 from .sinks.first_error import FirstError
-from .torch_api import intercept
+from .torch_api import features, intercept
 from .torch_api.patches import lasting
 
 if TYPE_CHECKING:
@@ -86,7 +86,8 @@ class Tracker:
         self._log: Log | None = None
         shows = PathFilter(options.include, options.exclude)
         self._tree = ModelTree(distributed.unwrapped(model), shows)
-        probed = _probe(self._tree, tokenizer, options)
+        own_passes = features.can_run_own_passes()
+        probed = _probe(self._tree, tokenizer, options) if own_passes else []
         warm_up(self._tree)
         self._key = id(self._tree.root)
         earlier = _attached.get(self._key)
@@ -104,6 +105,8 @@ class Tracker:
         if start := options.start_step or self._data.last_step:
             self._data.add(Restart(start))
         self._data.add(*probed, place, *distributed.notices(model, place))
+        if lost := features.notices():
+            self._data.warn("torch", " ".join(lost))
         self._run = Run._of(self._data, self._settle, log_dir=options.log_dir)
         every = options.every or (distributed.EVERY if place.ranks > 1 else None)
         self._session = TrainingSession(
@@ -113,7 +116,7 @@ class Tracker:
             every,
             options.optimizer,
             options.scaler,
-            options.replay,
+            options.replay and own_passes,
             numbered=options.start_step is not None,
         )
         _attached[self._key] = self

@@ -23,7 +23,7 @@ from ..capture.values import tensors_in
 from ..data.run_data import RunData
 from ..data.trace import Trace
 from ..measure import Meter
-from ..torch_api import intercept
+from ..torch_api import features, intercept
 from ..torch_api.autograd import next_sequence, sequence_of
 from ..torch_api.dynamo import never_compile, turn_compilation_off
 from ..torch_api.undo import Undo
@@ -135,6 +135,8 @@ class _Call(Session):
                 self.close()
 
     def trace(self) -> Trace:
+        if not features.can_record_ops():
+            raise RuntimeError(" ".join(features.notices()))
         if self._errors:
             raise RuntimeError("scalewidget failed to record this call.") from self._errors[0]
         self.context.meter.resolve()

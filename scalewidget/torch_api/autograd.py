@@ -4,21 +4,38 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
+from .features import Loss, find, need
 from .undo import Undo
 
+#: torch's base of custom nodes, which has the same methods as the nodes of its own ops.
+_NODE = "autograd.function.BackwardCFunction"
+_numbers = itertools.count(1)
+
 #: The sequence number of the next autograd node, which ties each node to the op that made it.
-next_sequence: Callable[[], int] = torch._C._autograd._get_sequence_nr
+next_sequence: Callable[[], int] = need("_C._autograd._get_sequence_nr", Loss.OPS, lambda: 0)
+_graph_task = find("_C._current_graph_task_id")
+_forward_mode_is_on = need("_C._is_fwd_grad_enabled", Loss.CHECKPOINT, lambda: True)
+#: Whether vmap, jacrev or the like is running, where tensors can be neither read nor held.
+in_transform: Callable[[], bool] = need(
+    "_C._are_functorch_transforms_active", Loss.TRANSFORMS, lambda: False
+)
+_numbers_nodes = need(f"{_NODE}._sequence_nr", Loss.OPS) is not None
+_shows_saved = all(find(f"_C._autograd.SavedTensor.{name}") for name in ("data", "unpack_hook"))
+need(f"{_NODE}._input_metadata", Loss.SHAPES)
+need("Tensor._post_accumulate_grad_hooks", Loss.OWN_PASSES)
 
 
 def in_backward() -> bool:
     """Whether autograd's engine is running this thread's code, whoever started it."""
-    return torch._C._current_graph_task_id() != -1
+    return ModuleTracker().is_bw if _graph_task is None else _graph_task() != -1
 
 
 def backward_can_follow() -> bool:
@@ -27,17 +44,15 @@ def backward_can_follow() -> bool:
     A re-entrant checkpoint is such a function. Unlike `no_grad`, it turns forward mode off too.
     """
     return torch.is_grad_enabled() or not (
-        torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()
+        _forward_mode_is_on() or torch.is_inference_mode_enabled()
     )
 
 
-def in_transform() -> bool:
-    """Whether vmap, jacrev or the like is running, where tensors can be neither read nor held."""
-    return torch._C._are_functorch_transforms_active()
-
-
 def sequence_of(node: Any) -> int:
-    return node._sequence_nr()
+    """Later nodes have higher numbers. If torch tells none, the number only identifies the node."""
+    if _numbers_nodes:
+        return node._sequence_nr()
+    return node.metadata.setdefault("scalewidget", -next(_numbers))
 
 
 def grad_fn_of(tensor: Tensor) -> Any:
@@ -64,6 +79,7 @@ def is_checkpoint(node: Any) -> bool:
 class Unseen(enum.Enum):
     FREED = "freed by backward"
     PACKED = "held by a hook, such as a checkpoint's"
+    HIDDEN = "not shown by this release of torch"
 
 
 @functools.cache
@@ -86,15 +102,18 @@ def saved_by(node: Any) -> Iterator[tuple[str, Any]]:
             yield name, value
             continue
         several = isinstance(value, tuple)
-        for i, saved in enumerate(value if several else [value]):
+        held = value if several else [value]
+        for i, saved in enumerate(held):
             label = f"{name}[{i}]" if several else name
-            if getattr(saved, "unpack_hook", True) is not None:
+            if not _shows_saved:
+                yield label, Unseen.HIDDEN
+            elif saved.unpack_hook is not None:
                 yield label, Unseen.PACKED
             elif saved.data is not None:
                 yield label, saved.data
-            else:
-                try:
-                    saved.unpack()  # gives None for a tensor that was never needed
+            elif all(s.data is None and s.unpack_hook is None for s in held):
+                try:  # with no hook to run, this only tells a freed tensor from one never needed
+                    getattr(node, f"_saved_{name}", None)
                 except RuntimeError:
                     yield label, Unseen.FREED
 
@@ -104,7 +123,7 @@ def set_gradients_aside(leaves: Iterable[Tensor], undo: Undo) -> None:
     for leaf in leaves:
         undo.add(setattr, leaf, "grad", leaf.grad)
         leaf.grad = None
-        if hooks := leaf._post_accumulate_grad_hooks:
+        if hooks := getattr(leaf, "_post_accumulate_grad_hooks", None):
             undo.add(hooks.update, dict(hooks))
             hooks.clear()
 

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .features import Loss, lose
+
 
 def in_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -18,7 +20,10 @@ def local_shard(tensor: Tensor) -> Tensor | None:
     """A DTensor's own part, else None. `to_local()` would add a node to the autograd graph."""
     module = sys.modules.get("torch.distributed.tensor")
     if module is not None and isinstance(tensor, getattr(module, "DTensor", ())):
-        return tensor._local_tensor  # type: ignore[attr-defined]
+        if (local := getattr(tensor, "_local_tensor", None)) is not None:
+            return local
+        with torch.no_grad():
+            return tensor.to_local()  # type: ignore[attr-defined]
     return None
 
 
@@ -33,12 +38,27 @@ def shards_behind(modules: Iterable[Any]) -> dict[int, Tensor]:
     """
     if "torch.distributed.fsdp" not in sys.modules or not in_process_group():
         return {}
-    return {
-        id(held._module_info.module._parameters[held._module_info.param_name]): held.sharded_param
-        for module in filter(is_fully_sharded, modules)
-        for group in module._get_fsdp_state()._fsdp_param_groups
-        for held in group.fsdp_params
-    }
+    try:
+        return {
+            id(_standing_in(held._module_info)): held.sharded_param
+            for module in filter(is_fully_sharded, modules)
+            for group in _parameter_groups(module._get_fsdp_state())
+            for held in group.fsdp_params
+        }
+    except AttributeError as error:
+        lose(Loss.FSDP, f"{error.name} in its FSDP")
+        return {}
+
+
+def _standing_in(place: Any) -> Tensor:
+    """`getattr` could give a parametrisation's result instead."""
+    return place.module._parameters[place.param_name]
+
+
+def _parameter_groups(state: Any) -> Iterable[Any]:
+    """Older releases have one group at most."""
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return filter(None, [state._fsdp_param_group]) if groups is None else groups
 
 
 def placed_alike(one: Any, other: Any) -> bool:

@@ -9,6 +9,7 @@ copies as before; keyword arguments are visible; a `KeyboardInterrupt` is heard 
 from __future__ import annotations
 
 import sys
+import traceback
 from collections.abc import Callable, Container
 from types import FrameType, SimpleNamespace
 from typing import Any
@@ -21,7 +22,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .dynamo import eager, in_compiled_region, never_compile, uncompiled
+from .dynamo import MODULE_CALL, eager, in_compiled_region, never_compile, uncompiled
+from .features import find
 from .patches import Patch, is_torchs_own, lasting
 from .undo import Undo
 
@@ -79,7 +81,9 @@ state = lasting(
     "intercept",
     SimpleNamespace(watchers=(), hidden=(), patches=[], hooks=[], steps=0, module_call=None),
 )
-_STEPPING = Optimizer.profile_hook_step(lambda: None).__code__
+_wrap_step = find("optim.Optimizer.profile_hook_step")
+#: The code that runs an optimizer's hooks and its `step`. If not known now, the first step tells.
+_stepping = _wrap_step and _wrap_step(lambda: None).__code__
 
 
 def watch(watcher: Watcher) -> None:
@@ -109,7 +113,7 @@ def optimizers_running() -> int:
     frame: FrameType | None = sys._getframe()
     count = 0
     while frame is not None:
-        count, frame = count + (frame.f_code is _STEPPING), frame.f_back
+        count, frame = count + (frame.f_code is _stepping), frame.f_back
     return count
 
 
@@ -125,9 +129,8 @@ def _active_here() -> list[Watcher]:
 
 
 def _install() -> None:
-    # Dynamo puts no guard on `_call_impl`, so replacing it, unlike `__call__`, recompiles nothing.
     for target in (
-        (nn.Module, "_call_impl", _module_call),
+        (nn.Module, MODULE_CALL, _module_call),
         (torch.Tensor, "backward", _tensor_backward),
         (torch.autograd, "backward", _backward),
         (torch.amp.GradScaler, "scale", _scale),
@@ -152,12 +155,15 @@ def _module_call(patch: Patch) -> Callable:
     if state.module_call is None or is_torchs_own(patch.original):
         state.module_call = patch.original
 
-    def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call_module(
+        module: nn.Module, /, *args: Any, _our_patch: Patch = patch, **kwargs: Any
+    ) -> Any:
         __tracebackhide__ = True
-        # Dynamo traces this far under an overridden `__call__`. If it read `patch`, a variable of
-        # this closure, it would guard on that and recompile once we have left.
+        # Dynamo traces this far under an overridden `__call__`. If it read the patch, it would
+        # guard on that and recompile once we have left. Torch 2.6 reads all that is in a closure.
         if torch.compiler.is_dynamo_compiling():
             return state.module_call(module, *args, **kwargs)
+        patch = _our_patch
         if patch.retired:
             return patch.bypass()(module, *args, **kwargs)
         key = id(uncompiled(module))
@@ -249,6 +255,10 @@ def _scaler_step(patch: Patch) -> Callable:
 
 
 def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+    global _stepping
+    if _stepping is None:
+        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        _stepping = next(f.f_code for f in callers if f.f_globals["__package__"] != __package__)
     state.steps += 1
     for at, patch in enumerate(state.patches):
         state.patches[at] = patch.renewed()

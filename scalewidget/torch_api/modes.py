@@ -11,14 +11,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, repeat, starmap
 from operator import is_not
+from types import FunctionType
 from typing import Any
 
-import torch
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-_size = torch._C._len_torch_function_stack
-_pop = torch._C._pop_torch_function_stack
-_push = torch._C._push_on_torch_function_stack
+from .features import Loss, can_record_ops, find, need
+
+_size = need("_C._len_torch_function_stack", Loss.OPS, int)
+_pop = need("_C._pop_torch_function_stack", Loss.OPS, int)
+_push = need("_C._push_on_torch_function_stack", Loss.OPS, int)
+_modes = need("overrides._get_current_function_mode_stack", Loss.OPS, list)
+_redispatch = find("overrides.redispatch_function")
 
 
 def _popping_all() -> Iterator[Any]:
@@ -29,8 +34,8 @@ def _popping_all() -> Iterator[Any]:
 
 def put_at_bottom(mode: TorchFunctionMode) -> None:
     """Does nothing if the mode is on the stack already."""
-    modes = _get_current_function_mode_stack()
-    if mode not in modes:
+    modes = _modes()
+    if mode not in modes and can_record_ops():
         # The mode of `set_default_device`, which has `old_device`, insists on the very bottom.
         modes.insert(bool(modes) and hasattr(modes[0], "old_device"), mode)
         list(chain(_popping_all(), map(_push, modes)))
@@ -42,6 +47,8 @@ def remover(mode: TorchFunctionMode) -> Callable[[object], object]:
     It runs no Python code, and so can be a weak reference's callback, where Python would swallow
     a `KeyboardInterrupt`.
     """
+    if not can_record_ops():  # the mode was never put on
+        return id
     others = map(list, [filter(partial(is_not, mode), _popping_all())])
     pushes = map(_push, chain.from_iterable(map(reversed, others)))
     return partial(next, filter(None, pushes))  # each push gives None, so `next` runs them all
@@ -50,3 +57,19 @@ def remover(mode: TorchFunctionMode) -> Callable[[object], object]:
 def take_off(mode: TorchFunctionMode) -> None:
     if _size():
         remover(mode)(None)
+
+
+def opened(function: Any, types: Any) -> Callable[[tuple, dict], Any] | None:
+    """Runs the body of one of torch's Python functions, so that a mode sees each op inside it.
+
+    The function itself would hand the whole call to the mode again. None if it can't be opened.
+    """
+    if _redispatch is not None:
+        return partial(_redispatch, function, types)
+    names = function.__globals__
+    if "has_torch_function" not in function.__code__.co_names or set(types) - {Tensor}:
+        return None  # the copy below would also pass over a subclass's `__torch_function__`
+    names = {**names, "has_torch_function": lambda tensors: False}
+    body = FunctionType(function.__code__, names, None, function.__defaults__)
+    body.__kwdefaults__ = function.__kwdefaults__
+    return lambda args, kwargs: body(*args, **kwargs)

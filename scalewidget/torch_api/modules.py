@@ -3,17 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import MutableMapping
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor, nn
 
 from .distributed import shards_behind
+from .dynamo import COMPILED_CALL
+from .features import Loss, lose
+
+_SAMPLE = nn.Module()
+if not hasattr(_SAMPLE, "_buffers"):
+    lose(Loss.OWN_PASSES, "torch.nn.Module._buffers")
+
+
+def _named_parameters(module: nn.Module) -> dict[str, Any]:
+    return dict(module.named_parameters(recurse=False, remove_duplicate=False))
+
+
+def _named_children(module: nn.Module) -> dict[str, Any]:
+    return dict(module.named_children())
+
+
+_parameters = attrgetter("_parameters") if hasattr(_SAMPLE, "_parameters") else _named_parameters
+_children = attrgetter("_modules") if hasattr(_SAMPLE, "_modules") else _named_children
 
 
 def members(module: nn.Module) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
     """A module's own parameters and its children, with those it holds twice listed twice."""
-    parameters = [(name, p) for name, p in module._parameters.items() if p is not None]
-    return parameters, [(name, m) for name, m in module._modules.items() if m is not None]
+    parameters = [(name, p) for name, p in _parameters(module).items() if p is not None]
+    return parameters, [(name, m) for name, m in _children(module).items() if m is not None]
 
 
 def scan_modules(root: nn.Module) -> tuple[list[Any], list[object], bool]:
@@ -24,11 +43,11 @@ def scan_modules(root: nn.Module) -> tuple[list[Any], list[object], bool]:
     shape: list[object] = []
     seen, compiled = {id(root), id(None)}, False
     for module in modules:
-        compiled = compiled or module._compiled_call_impl is not None
-        if parameters := module._parameters:
+        compiled = compiled or getattr(module, COMPILED_CALL, None) is not None
+        if parameters := _parameters(module):
             shape += parameters.keys()
             slots += parameters.values()
-        if children := module._modules:
+        if children := _children(module):
             for name, child in children.items():
                 shape += (name, key := id(child))
                 if key not in seen:

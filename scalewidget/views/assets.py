@@ -1,4 +1,4 @@
-"""The built front end, and the one widget per kernel that carries it to the browser.
+"""The one widget per kernel that carries the built front end to the browser.
 
 A widget's `_esm` is sent, and saved in the notebook, once for each widget. So dashboards hold only
 a tiny loader, and refer to this widget for everything heavy.
@@ -6,29 +6,10 @@ a tiny loader, and refer to this widget for everything heavy.
 
 from __future__ import annotations
 
-import gzip
-from pathlib import Path
-
 import anywidget
 import traitlets
 
-STATIC = Path(__file__).parent.parent / "static"
-SHARED_FILES = ("app.js", "app.css", "graph-worker.js")
-
-
-def read_static(name: str) -> bytes:
-    try:
-        return (STATIC / name).read_bytes()
-    except FileNotFoundError:
-        raise FileNotFoundError(
-            f"scalewidget's front end is not built: {STATIC / name} is missing. Reinstall the "
-            "package, or in a checkout run `npm ci && npm run build`."
-        ) from None
-
-
-def packed_files() -> dict[str, bytes]:
-    """The app, its styles and its worker, gzipped, by file name."""
-    return {name: gzip.compress(read_static(name), 6, mtime=0) for name in SHARED_FILES}
+from .bundle import packed_files
 
 
 class Assets(anywidget.AnyWidget):

@@ -14,7 +14,8 @@ import traitlets
 
 from ..data.run_data import RunData
 from ..data.stats import SCALE_METRICS
-from .assets import Assets, read_static, shared_assets
+from .assets import Assets, shared_assets
+from .bundle import read_static
 from .fallback import fallback_html, summary_line
 
 VIEWS = ("scales", "graph", "training")

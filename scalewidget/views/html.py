@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..data.finding import Finding
 from ..data.run_data import RunData
-from .assets import packed_files, read_static
+from .bundle import packed_files, read_static
 from .fallback import fallback_html, summary_line
 from .feed import Feed
 

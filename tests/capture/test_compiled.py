@@ -125,7 +125,7 @@ def test_tracing_and_export_still_work_while_attached():
     model, x = mlp(), batch()[0]
     tracker = Tracker(model)
     made = torch.fx.symbolic_trace(model), torch.jit.trace(model, x, check_trace=False)
-    made += (torch.export.export(model, (x,)).module(),)
+    made += (torch.export.export(model, (x,), strict=False).module(),)
     assert tracker.run.captured_steps == []
     for other in made:
         assert torch.equal(other(x), model(x))

@@ -11,6 +11,8 @@ from torch import nn
 from scalewidget import ScaleWidget, Tracker
 from scalewidget.capture.trace.autograd_walk import walk
 
+from ..marks import SHOWS_SAVED, needs_saved_tensors
+
 
 def fingerprints(labels, inputs):
     """Numbers nodes so that two agree only if they have equal labels and equal inputs, in order.
@@ -146,7 +148,7 @@ def test_a_custom_function_has_its_module_values_and_saved_tensors():
     assert trace.nodes[node.row].module == "0"
     assert trace.fwd[node.row].mean_abs == pytest.approx(model(x).abs().mean().item(), rel=1e-5)
     assert trace.bwd[node.row].mean == 2
-    assert [saved.bytes for saved in node.saved] == [4 * 5 * 4]
+    assert [saved.bytes for saved in node.saved] == [4 * 5 * 4 if SHOWS_SAVED else 0]
 
 
 def test_edges_have_the_shape_of_the_output_that_they_carry():
@@ -155,6 +157,7 @@ def test_edges_have_the_shape_of_the_output_that_they_carry():
     assert [edge.shape for edge in graph.edges] == [(5,), (3,), (2,), (), (), ()]
 
 
+@needs_saved_tensors
 def test_saved_memory_counts_each_storage_once_and_no_parameter():
     weight = nn.Parameter(torch.ones(10))
     hidden = weight.exp()  # saves its result, which the next two ops save again

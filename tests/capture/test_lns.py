@@ -22,6 +22,7 @@ from scalewidget import (
 from scalewidget.measure.adapters import lns
 
 from ..compat.conftest import flat, read_events
+from ..marks import needs_saved_tensors
 
 NAMES = ["first.weight", "first.bias", "second.weight", "second.bias"]
 
@@ -98,6 +99,7 @@ def expression():
     return torch.sum(product * product + product), {"a": a, "b": b, "product": product}
 
 
+@needs_saved_tensors
 def test_the_graph_of_an_expression():
     loss, names = expression()
     source = make_autograd_graph([loss], params=names, show_saved=True).source

@@ -158,7 +158,11 @@ def fake(x):
         (lambda x: freed(x, keep=1000), "freed"),
         (Secretive, "Secretive"),
         (lambda x: x.long(), "floating-point"),
-        (lambda x: x.view(torch.float4_e2m1fn_x2), "could not read"),
+        pytest.param(
+            lambda x: x.view(torch.float4_e2m1fn_x2),
+            "could not read",
+            marks=pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="no float4"),
+        ),
     ],
 )
 def test_what_has_no_values_says_why(measure, builder, reason):

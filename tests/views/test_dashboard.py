@@ -6,7 +6,7 @@ import pytest
 from traitlets import TraitError
 
 from scalewidget.data.records import ModelInfo, Notice, Scalar
-from scalewidget.views import assets
+from scalewidget.views import bundle
 
 from ..browser.samples import Sample, stack_trace, stats_of
 
@@ -59,7 +59,7 @@ def test_widgets_share_their_assets_until_those_are_closed():
 
 
 def test_a_missing_bundle_says_how_to_build_it(monkeypatch, tmp_path):
-    monkeypatch.setattr(assets, "STATIC", tmp_path)
+    monkeypatch.setattr(bundle, "STATIC", tmp_path)
     with pytest.raises(FileNotFoundError, match="npm run build"):
         Sample()
 

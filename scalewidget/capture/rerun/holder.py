@@ -14,6 +14,7 @@ from ...measure.adapters import is_readable
 from ...measure.memory import PLAIN
 from ...torch_api.distributed import in_process_group
 from ...torch_api.dynamo import uncompiled
+from ...torch_api.features import can_run_own_passes
 from ...torch_api.intercept import Call
 from ...torch_api.tensors import version_of
 from ...torch_api.unseen import no_dispatch
@@ -85,6 +86,10 @@ class HeldCall:
             for position, (values, version) in self.outputs.items()
             if position in self.gradients and version_of(values) == version and is_readable(values)
         }
+
+
+def why_no_replay() -> str:
+    return "replay=False was given" if can_run_own_passes() else "this torch does not allow it"
 
 
 class Holder(Instrument):
@@ -159,7 +164,7 @@ class Holder(Instrument):
 
     def _obstacle(self, pass_: Pass, call: Call) -> str:
         if not self.context.replay:
-            return "replay=False was given"
+            return why_no_replay()
         if in_process_group():
             return "training is distributed"
         if (

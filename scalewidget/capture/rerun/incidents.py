@@ -10,6 +10,7 @@ from ...data.trace import Trace
 from ...torch_api.unseen import unobserved
 from ..loop.instrument import Context, Instrument
 from ..loop.step import Backward, Step, Update
+from .holder import why_no_replay
 from .replay import Replay, replay
 from .state import Unreplayable
 
@@ -73,7 +74,7 @@ class Incidents(Instrument):
     def _replayed(self, step: Step, update: Update | None = None) -> Replay | str:
         """The replay, or why there can be none."""
         if not self.context.replay:
-            return "replay=False was given"
+            return why_no_replay()
         if update is not None and update.optimizer is None:
             early = "the weights had already changed when step() was called"
             return early if update.manual else "the optimizer steps during backward"

@@ -15,6 +15,7 @@ from ...data.records import Scalar
 from ...data.run_data import Record
 from ...measure import Meter, describe
 from ...measure.adapters import encoded, is_readable, libraries
+from ...torch_api import features
 from ...torch_api.undo import Undo
 from ...torch_api.unseen import set_grad_enabled, shielded, with_torch_function
 from ..loop.step import norm_records
@@ -42,6 +43,8 @@ def probe(
 ) -> list[Record]:
     model = tree.root
     assert model is not None
+    if not features.can_run_own_passes():
+        raise RuntimeError(" ".join(features.notices()))
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         model, notices = _lazy_copy(model), [*notices, LAZY]
         tree = ModelTree(model, tree.shows)

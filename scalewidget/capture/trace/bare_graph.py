@@ -15,7 +15,7 @@ from ...data.stats import Stats
 from ...data.trace import Node, Trace
 from ...measure import Meter, describe
 from ...measure.adapters import encoded, gradients_of, libraries
-from ...torch_api.autograd import Unseen, saved_by, set_gradients_aside
+from ...torch_api.autograd import set_gradients_aside
 from ...torch_api.undo import Undo
 from .autograd_walk import leaf_of, op_of, walk
 
@@ -112,7 +112,7 @@ def _gradients(
     except RuntimeError as error:
         measured.clear()
         found = tuple(leaf.grad for leaf in leaves.values())
-        freed = any(v is Unseen.FREED for f in functions for _, v in saved_by(f))
+        freed = "have already been freed" in str(error)
         cause = "Backward has already freed this graph" if freed else str(error).partition("\n")[0]
         notices = (f"{cause.rstrip('.')}, so only the leaves show gradients, from their .grad.",)
     finally:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ...measure.adapters.libraries import is_inner_op, is_library_frame
-from ...torch_api.distributed import in_process_group
+from ...torch_api.callers import is_housekeeping
 from ...torch_api.dynamo import never_compile
-from ...torch_api.modes import put_at_bottom, take_off
+from ...torch_api.modes import opened, put_at_bottom, take_off
 from ..values import ATOMS, tensors_in
 
 _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
@@ -125,7 +126,6 @@ class OpMode(TorchFunctionMode):
     def __init__(self, handler: Callable[[Op, Callable, tuple, dict], Any]) -> None:
         super().__init__()
         self._handler: Callable[[Op, Callable, tuple, dict], Any] | None = handler
-        self._distributed = in_process_group()
         self.armed = False
 
     def arm(self) -> None:
@@ -148,36 +148,18 @@ class OpMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling() or not self.armed or self._handler is None:
             return func(*args, **kwargs)
-        if func is torch.nn.functional.multi_head_attention_forward and _redispatch is not None:
-            with self:  # opens it up, or all its ops would be one row
-                return _redispatch(func, types, args, kwargs)
+        if func is F.multi_head_attention_forward and (body := opened(func, types)):
+            with self:  # or all its ops would be one row
+                return body(args, kwargs)
         op = identify(func)
-        if op is None or (self._distributed and _between_ranks()) or is_inner_op(types):
+        if op is None or is_housekeeping(op.name, sys._getframe(1)) or is_inner_op(types):
             return func(*args, **kwargs)
         return self._handler(op, func, args, kwargs)
 
 
-_redispatch = getattr(torch.overrides, "redispatch_function", None)
-
 _LIBRARIES = tuple(
     folder + os.sep for folder in (os.path.dirname(torch.__file__), str(Path(__file__).parents[2]))
 )
-
-
-_MOVERS = tuple(
-    os.path.join(_LIBRARIES[0], "distributed", name)
-    for name in ("fsdp", "tensor", "_functional_collectives")
-)
-
-
-def _between_ranks() -> bool:
-    """Whether FSDP or DTensor is moving data, through buffers that hold only part of a value."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES[0]):
-        if frame.f_code.co_filename.startswith(_MOVERS):
-            return True
-        frame = frame.f_back
-    return False
 
 
 def calling_line() -> tuple[CodeType, int] | None:

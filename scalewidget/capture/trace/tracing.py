@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...torch_api.features import can_record_ops
 from ...torch_api.intercept import Call
 from ..loop.instrument import Context, Instrument, subscribers
 from ..loop.step import MAX_MICRO_BATCHES, Backward, Pass, Step, Update
@@ -31,6 +32,10 @@ class Tracing(Instrument):
         """Whether the recorder must hear of every module call, the model's or not."""
         return self.recorder is not None and self.recorder.busy
 
+    @property
+    def _sees_ops(self) -> bool:
+        return can_record_ops() and not self.tree.compiled_in_place
+
     def pause(self) -> None:
         if self.recorder is not None:
             self.recorder.pause()
@@ -50,7 +55,7 @@ class Tracing(Instrument):
         first_picture = not self.context.data.traces and self.recorder is None
         wanted = (self.explicit or first_picture or pass_.training) and not call.compiled
         recorder = self.start(step) if wanted and self._due(step) else None
-        if recorder is None or self.tree.compiled_in_place:
+        if recorder is None or not self._sees_ops:
             self.pause()
         else:
             pass_.recorded = True
@@ -112,7 +117,7 @@ class Tracing(Instrument):
         if self.explicit == 1 and not step.micro_batches and not inside:
             self._drop(step)
         recorder = self.start(step)
-        if not self.tree.compiled_in_place:
+        if self._sees_ops:
             recorder.explicit = True
             recorder.arm()
 
