@@ -23,6 +23,8 @@ export class Camera {
   /** The key of the box that the picture is of, and the zoom at which its rows fill the pane. */
   subject: string | undefined;
   base = 1;
+  /** What was last brought into view. Coming back to the tab must not undo a pan made since. */
+  followed = "";
   pane: Size = { width: 0, height: 0 };
   picture: Size = { width: 0, height: 0 };
 

@@ -86,12 +86,12 @@ function useCamera({ camera, anchor }: GraphState, picture: Picture | null, pane
     previous.current = picture;
   }, [picture]);
   // After the held frame is painted, glide to whatever the change pushed out of the pane.
-  const followed = useRef("");
   useEffect(() => {
-    const rect = picture && locate(picture, key);
-    const situation = JSON.stringify([key, rect, picture?.height, pane]);
-    if (rect && situation !== followed.current) camera.show(rect);
-    followed.current = situation;
+    if (!picture) return;
+    const rect = locate(picture, key);
+    const situation = JSON.stringify([key, rect, picture.height, pane]);
+    if (rect && (situation !== camera.followed || !camera.touched)) camera.show(rect);
+    camera.followed = situation;
   }, [picture, key]);
 }
 

@@ -204,6 +204,12 @@ def test_an_opened_box_stays_in_place_and_the_pane_moves(nb, show):
     assert corner() == pytest.approx([x + 50, y + 30], abs=1)
     expect(item(widget, "a.fc")).to_have_attribute("aria-expanded", "true")
 
+    for view in ("Scales", "Graph"):
+        widget.get_by_role("tab", name=view).click()
+    item(widget, "a.fc").wait_for()
+    nb.page.wait_for_timeout(600)
+    assert corner() == pytest.approx([x + 50, y + 30], abs=1)
+
 
 def test_long_graphs_open_folded(nb, show):
     nb.run("""
