@@ -3,7 +3,7 @@
 from base64 import b64encode
 from contextlib import contextmanager
 
-from scalewidget.views.assets import read_static
+from scalewidget.views.bundle import read_static
 from scalewidget.views.feed import Feed
 
 _START = """async ({script, css, worker}) => {
