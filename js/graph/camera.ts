@@ -23,8 +23,9 @@ export class Camera {
   /** The key of the box that the picture is of, and the zoom at which its rows fill the pane. */
   subject: string | undefined;
   base = 1;
-  /** What was last brought into view. Coming back to the tab must not undo a pan made since. */
+  /** What was last brought into view, and whether the user has panned or zoomed since. */
   followed = "";
+  steered = false;
   pane: Size = { width: 0, height: 0 };
   picture: Size = { width: 0, height: 0 };
 
@@ -47,6 +48,7 @@ export class Camera {
   }
 
   fit(): void {
+    this.steered = true;
     this.centre(
       clamp(zoomToFit(this.picture, this.pane), LEAST_ZOOM, Math.max(this.base, 1)),
       true,
@@ -77,7 +79,7 @@ export class Camera {
     const { x, y, zoom } = this.view.peek();
     const fixed = about ?? { x: this.pane.width / 2, y: this.pane.height / 2 };
     const ratio = clamp(zoom * factor, LEAST_ZOOM, MOST_ZOOM) / zoom;
-    this.touched = true;
+    this.touched = this.steered = true;
     this.view.value = {
       x: fixed.x - (fixed.x - x) * ratio,
       y: fixed.y - (fixed.y - y) * ratio,
@@ -95,6 +97,7 @@ export class Camera {
 
   /** Glides as little as will show `rect`, and as much of the rest as the pane can hold. */
   show(rect: Rect): void {
+    this.steered = false;
     const { x, y, zoom } = this.view.peek();
     const move = (at: number, start: number, side: keyof Size) => {
       const room = this.pane[side] - MARGIN;
@@ -116,7 +119,7 @@ export class Camera {
   private moveTo(x: number, y: number): boolean {
     const view = this.view.peek();
     if (x === view.x && y === view.y) return false;
-    this.touched = true;
+    this.touched = this.steered = true;
     this.view.value = { ...view, x, y, glide: false };
     return true;
   }

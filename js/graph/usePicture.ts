@@ -89,8 +89,9 @@ function useCamera({ camera, anchor }: GraphState, picture: Picture | null, pane
   useEffect(() => {
     if (!picture) return;
     const rect = locate(picture, key);
-    const situation = JSON.stringify([key, rect, picture.height, pane]);
-    if (rect && (situation !== camera.followed || !camera.touched)) camera.show(rect);
+    const situation = JSON.stringify([key, rect, picture.height, pane.width]);
+    // Coming back to the tab must not undo a pan.
+    if (rect && (situation !== camera.followed || !camera.steered)) camera.show(rect);
     camera.followed = situation;
   }, [picture, key]);
 }
