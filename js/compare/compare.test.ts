@@ -5,7 +5,7 @@ import { type Sketch, statsFor, traceOf } from "../state/samples";
 import { Store } from "../state/store";
 import type { Table } from "../state/table";
 import type { Trace } from "../state/trace";
-import { mainCharts } from "../training/catalog";
+import { factsOf, mainCharts } from "../training/catalog";
 import { pairOf, pairsOf } from "./align";
 import { chartsOfBoth } from "./charts";
 import { differenceAt, differenceText, statsDifference } from "./difference";
@@ -166,7 +166,8 @@ function runWith(metrics: Record<string, number[]>): Run {
     }),
   });
   const model = new Map(Object.entries(metrics).map(([name, values]) => [name, table(values)]));
-  return { ...EMPTY_RUN, model };
+  const facts = ["loss", "lr"].map((name) => [name, factsOf(EMPTY_RUN, name)] as const);
+  return { ...EMPTY_RUN, model, metrics: new Map(facts) };
 }
 
 test("losses part at the first step that both have, with different values", () => {
