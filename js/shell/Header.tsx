@@ -4,6 +4,7 @@ import type { Side } from "../compare/align";
 import { Tag } from "../compare/Tag";
 import { MARK_INF, MARK_NEGATIVE, type StatusFrame } from "../state/protocol";
 import type { Run } from "../state/run";
+import { isOfTensor } from "../state/shownStep";
 import type { Store } from "../state/store";
 import { formatCount, formatInteger, formatNumber, formatShare } from "../ui/format";
 import { Icon } from "../ui/Icon";
@@ -60,6 +61,7 @@ function RunLine({ store, run, side }: { store: Store; run: Run; side?: Side }) 
       </span>
       <span class="sw-progress">
         {step !== null &&
+          !isOfTensor(run.traces[0]) &&
           (step === 0 && probed ? (
             <span>no training yet </span>
           ) : (

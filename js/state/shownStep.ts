@@ -15,6 +15,11 @@ export function captureName({ step, origin }: Capture): string {
   return origin === "replay" ? `the replay of step ${step}` : `step ${step}`;
 }
 
+/** `ScaleWidget.from_tensor` shows a capture that has no model, and so is of no step. */
+export function isOfTensor(trace: Trace | undefined): boolean {
+  return trace?.origin === "probe" && !trace.structure.modules.size;
+}
+
 export interface StepWords {
   /** "This shows", after a word on the step that was wanted if that is another one. */
   lead: string;

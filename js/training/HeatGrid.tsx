@@ -23,7 +23,7 @@ interface Props {
   layers: readonly Layer[];
 }
 
-const MARGIN = { top: 6, right: 10, bottom: 19 };
+const MARGIN = { top: 19, right: 10, bottom: 6 };
 const SCROLLED_ROW = 15;
 const TALLEST_ROW = 64;
 
@@ -81,6 +81,14 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
     if (selected < 0 || (selected >= start && selected < start + count)) return;
     scroller.current?.scrollTo({ top: (selected - (count >> 1)) * SCROLLED_ROW });
   }, [focus, count]);
+  // The panel can be taller than its pane, and the arrow keys must not walk out of sight.
+  const marker = useRef<HTMLDivElement>(null);
+  useLayoutEffect(() => {
+    if (sheet.current?.matches(":focus-visible"))
+      marker.current?.scrollIntoView({ block: "nearest" });
+  }, [selected]);
+  const markerTop =
+    box.top + (Math.min(Math.max(selected - start, 0), count - 1) * box.height) / count;
 
   useFrame(() => {
     if (!canvas.current || !width || !height) return;
@@ -146,6 +154,7 @@ export function HeatGrid({ state, metric, table, layers }: Props) {
             }}
           >
             <canvas ref={canvas} />
+            <div class="sw-heatmap-marker" ref={marker} style={px({ top: markerTop })} />
             <StepOverlay
               {...{ state, box, range, restarts }}
               onPick={(event) => choose(shown[rowAt(event) ?? -1], false)}

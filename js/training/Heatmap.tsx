@@ -13,8 +13,8 @@ import { LABEL_HEIGHT } from "./paintHeatmap";
 import type { TrainingState } from "./state";
 
 const COLOURINGS = { value: "value", change: "change since start" };
-/** The panel grows to name this many rows. More are squeezed in, or scrolled through. */
-const NAMED_ROWS = 40;
+/** The panel grows to name this many rows. More are squeezed into, or scrolled in, a screenful. */
+const [NAMED_ROWS, SCREEN_ROWS] = [64, 32];
 
 /** A reader for each per-layer metric, the logged ones included. */
 function sourcesOf(run: Run): Map<string, () => Table> {
@@ -65,7 +65,9 @@ export function Heatmap({ state }: { state: TrainingState }) {
     <section
       class="sw-heatmap"
       aria-label="Layers over time"
-      style={{ "--sw-rows": `${Math.min(layers.length, NAMED_ROWS) * LABEL_HEIGHT}px` }}
+      style={{
+        "--sw-rows": `${(layers.length > NAMED_ROWS ? SCREEN_ROWS : layers.length) * LABEL_HEIGHT}px`,
+      }}
     >
       <div class="sw-training-bar">
         <Select

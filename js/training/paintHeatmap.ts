@@ -1,4 +1,4 @@
-/** Paints the heatmap: its cells, the tree beside them and the steps below. */
+/** Paints the heatmap: its cells, the tree beside them and the steps above. */
 import { stepTicks } from "./axis";
 import { type Box, fitted, labelBelow } from "./canvas";
 import { type Ink, MARK_COLORS, pixelOf } from "./colors";
@@ -65,7 +65,10 @@ export function paintLabels(
   range: Range,
   ink: Ink,
 ): void {
-  labelBelow(context, box, stepTicks(range, box.width), ink);
+  // Above the cells, since a tall heatmap's bottom is out of sight.
+  labelBelow(context, { ...box, top: 0, height: 0 }, stepTicks(range, box.width), ink);
+  context.textAlign = "right";
+  context.fillText("step", box.left - 14, 5);
   const height = box.height / layers.length;
   const roomy = height >= LABEL_HEIGHT;
   context.fillStyle = ink.background;

@@ -1,5 +1,5 @@
 /** "Step 12 was not captured: this shows step 1", for any pane that shows a capture's numbers. */
-import { stepWords } from "../state/shownStep";
+import { isOfTensor, stepWords } from "../state/shownStep";
 import type { Store } from "../state/store";
 import type { Trace } from "../state/trace";
 
@@ -13,6 +13,8 @@ interface Props {
 
 export function ShownStep({ store, trace = store.trace.value, brief }: Props) {
   if (!trace) return null;
+  if (isOfTensor(trace))
+    return <div class="sw-shown-step">This shows what one tensor was computed from.</div>;
   const picked = store.step.value;
   const wanted = picked ?? store.latestStep.value;
   const { lead, kind, standsIn } = stepWords(trace, wanted, store.wasCaptured(wanted));

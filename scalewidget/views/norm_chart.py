@@ -59,8 +59,11 @@ class NormChart:
         ]
         self._flagged = [False] * len(_FLAGS)
         self._labels: list[str] = []
+        label = "log scale" * (facts.axis == "log")
         # With no format, bqplot fails on a log axis that spans too little to hold a tick.
-        self._axis = bqplot.Axis(scale=y, side="left", tick_format="~g")
+        self._axis = bqplot.Axis(
+            scale=y, side="left", tick_format="~g", label=label, label_offset="66px"
+        )
         self._steps = bqplot.Axis(scale=x, label="step", tick_format="d", grid_lines="none")
         #: The values last chosen here, by widget and trait. Any other value is the user's.
         self._chosen: dict[tuple[object, str], Any] = {(self._axis, "tick_format"): "~g"}
@@ -68,7 +71,7 @@ class NormChart:
             title=facts.label + f" in {facts.unit}" * bool(facts.unit),
             marks=[self._lines, self._dots, *self._flags],
             axes=[self._steps, self._axis],
-            fig_margin={"top": 44, "bottom": _BELOW, "left": 80, "right": 24},
+            fig_margin={"top": 44, "bottom": _BELOW, "left": 88, "right": 24},
             legend_location="bottom-left",
             legend_style={"stroke-width": 0},
         )

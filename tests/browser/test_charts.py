@@ -10,7 +10,7 @@ import torch
 from playwright.sync_api import expect
 from torch import nn
 
-from scalewidget import Tracker
+from scalewidget import ScaleWidget, Tracker
 from scalewidget.data.layout import Layout
 from scalewidget.data.metrics import METRICS, Metric
 from scalewidget.data.records import Restart, Scalar, Vector
@@ -123,6 +123,14 @@ def test_each_pane_says_which_step_it_shows(lab, trained):
         stage.page.mouse.move(0, 0)
         expect(bar).to_contain_text("those of step 7, which you picked")
         expect(inspector).to_contain_text("Step 7 was not captured: this shows step 1")
+
+
+def test_a_bare_tensors_graph_is_not_called_a_probe(lab):
+    shown = ScaleWidget.from_tensor(torch.ones(2, requires_grad=True).exp().sum())
+    with staged(lab.browser, shown.run._data) as stage:
+        expect(stage.widget.locator(".sw-steps")).to_contain_text("what one tensor was computed")
+        expect(stage.widget.locator("header")).not_to_contain_text("train")
+    shown.close()
 
 
 def test_the_header_does_not_pass_an_old_loss_off_as_the_latest(lab):
