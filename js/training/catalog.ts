@@ -85,7 +85,7 @@ export function builtInChart(run: Run, metric: string, focus: string): ChartSpec
       { label: "unclipped", table: unclipped, name, color: GREY, breaks },
     ];
   }
-  const whole = metric === "lr" && layers ? "first group" : focus && "whole model";
+  const whole = metric === "lr" && layers ? "first group" : focus || layers ? "whole model" : "";
   return { ...chart, note: name || whole, lines };
 }
 

@@ -26,7 +26,10 @@ const negative = new WeakMap<TableRow, boolean>();
 
 export function hasNegatives({ rows }: Table): boolean {
   return rows.some((row) => {
-    const found = negative.get(row) ?? Array.prototype.some.call(row.low, (low) => low < 0);
+    let found = negative.get(row);
+    if (found !== undefined) return found;
+    found = false;
+    for (let i = 0; i < row.low.length && !found; i++) found = (row.low[i] as number) < 0;
     negative.set(row, found);
     return found;
   });

@@ -1,4 +1,4 @@
-"""What `ScaleWidget` refuses, and what Shift-Tab says of it."""
+"""What `ScaleWidget` refuses, and what happens when its dashboard fails."""
 
 import warnings
 
