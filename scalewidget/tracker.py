@@ -107,7 +107,7 @@ class Tracker:
         self._data.add(*probed, place, *distributed.notices(model, place))
         if lost := features.notices():
             self._data.warn("torch", " ".join(lost))
-        self._run = Run._of(self._data, self._settle, log_dir=options.log_dir)
+        self._run: Run = Run._of(self._data, self._settle, log_dir=options.log_dir)
         every = options.every or (distributed.EVERY if place.ranks > 1 else None)
         self._session = TrainingSession(
             self._tree,

@@ -69,3 +69,4 @@ def test_saved_state_holds_the_assets_once_and_draws_with_a_new_kernel(lab):
     with lab.notebook(nb.path) as reopened:
         row(reopened.widget(), "blocks.1.linear").click()
         expect(row(reopened.widget(), "blocks.1.linear.weight")).to_be_visible()
+        expect(reopened.widget().locator(".sw-state")).to_have_text("kernel gone")
