@@ -79,6 +79,8 @@ class Tracker:
         >>> tracker.run.findings()
     """
 
+    _run: Run
+
     @lists_keywords
     def __init__(self, model: nn.Module, tokenizer: Any = None, **keywords: Unpack[Keywords]):
         options = checked(model, tokenizer, keywords)
@@ -225,7 +227,8 @@ class Tracker:
             log.add((START_OVER,))
         log.start(job)
         self._data.sinks.append(log)
-        # Unlike `atexit`, this also runs in a worker of `multiprocessing`, and not in its forks.
+        # Flushes the log at exit. Unlike `atexit`, it also runs in a `multiprocessing` worker,
+        # and it does not run in processes that are forked from this one.
         self._at_exit = multiprocessing.util.Finalize(None, self.detach, exitpriority=0)
 
     def _settle(self) -> None:

@@ -248,7 +248,7 @@ class TensorboardWriter:
         return self._counted if self.get_batch_num_total is None else self.get_batch_num_total()
 
     def _is_due(self, interval: int | None) -> bool:
-        """Asking begins the next batch. Until then, values join the one that `log_batch` ended."""
+        """Also moves on to the next batch. Values added before that get the last batch's number."""
         self._counted = self._ended + 1
         return interval is not None and self._batch() % interval == 0
 

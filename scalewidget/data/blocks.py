@@ -1,4 +1,4 @@
-"""Many steps of one metric as one array: how history travels from disk, too fast for records."""
+"""Many steps of one metric as one array: how history is read from disk, with no loop per step."""
 
 from __future__ import annotations
 

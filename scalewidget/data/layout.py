@@ -71,8 +71,8 @@ class Layout:
     def module_norms(self, norms: NDArray[np.float64]) -> NDArray[np.float64]:
         """L2 norms of [steps, modules] from those of [steps, names]."""
         with np.errstate(all="ignore"):
-            total = np.sqrt(self.reduce(np.add, norms * norms))
-            norms = np.abs(norms)
-            if ((norms > 1e150) | ((norms < 1e-150) & (norms > 0))).any():  # squares out of range
-                total = np.where(np.isnan(total), total, self.reduce(np.hypot, norms))
+            squares = norms * norms
+            total = np.sqrt(self.reduce(np.add, squares))
+            if ((squares > 1e300) | ((squares < 1e-300) & (norms != 0))).any():  # out of range
+                total = np.where(np.isnan(total), total, self.reduce(np.hypot, np.abs(norms)))
         return total

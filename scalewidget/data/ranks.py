@@ -124,24 +124,24 @@ def _merge(parts: list[Block]) -> Block | None:
         for part, (sources, targets) in zip(parts, plan.moves, strict=True):
             if not len(sources):  # a replica
                 continue
-            # Usually all ranks have the same names, and a slice is much faster than indices.
-            alike = len(targets) == shape[2] and (np.diff(targets) == 1).all()
-            to = (..., slice(None) if alike else targets)
+            at, to = _quickly(sources), (..., _quickly(targets))
             numbers = part.values.reshape(len(steps), -1, len(part.columns.layout.names))
-            numbers, marks = numbers[..., sources], part.all_marks[:, None, sources]
+            numbers, marks = numbers[..., at], part.all_marks[:, None, at]
             values, held, begun = numbers[:, :halves], marks == Mark.HELD, weight[to] > 0
             counts = np.maximum(numbers[:, 1:], 1) if part.kind == how == "rms" else 1
             # Dividing first keeps a mean of large values from overflowing.
             terms = values / len(parts) if how == "mean" else values * np.sqrt(counts)
-            terms = np.where(begun, _COMBINE[how](total[to], terms), terms)
-            total[to] = np.where(held, terms, total[to])
+            combined = _COMBINE[how](total[to], terms)
+            terms = combined if begun.all() else np.where(begun, combined, terms)
+            total[to] = terms if part.marks is None else np.where(held, terms, total[to])
             if how in ("mean", "rms"):
                 first[to] = np.where(begun, first[to], values)
                 differs[to] |= held & (values != first[to])
             weight[to] += held * counts
             nan[to] |= held & np.isnan(values)  # hypot lets an infinity hide a NaN
-            unknown[to] |= marks == Mark.UNKNOWN
-            absent[to] |= marks == Mark.ABSENT
+            if part.marks is not None:
+                unknown[to] |= marks == Mark.UNKNOWN
+                absent[to] |= marks == Mark.ABSENT
         if how in ("mean", "rms"):  # equal values must not round
             total = total * (len(parts) / weight) if how == "mean" else total / np.sqrt(weight)
             total = np.where(differs, total, first)
@@ -151,6 +151,11 @@ def _merge(parts: list[Block]) -> Block | None:
     marks = np.select([unknown, weight == 0], [Mark.UNKNOWN, Mark.ABSENT])[:, 0].astype(np.uint8)
     kind, total = "vector" if kind == "rms" else kind, total.reshape(len(steps), -1)
     return Block(metric, kind, plan.columns, steps, total, marks if marks.any() else None)
+
+
+def _quickly(indices: NDArray[np.intp]) -> NDArray[np.intp] | slice:
+    """Usually all ranks have the same names, and a slice is much faster than indices."""
+    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
 
 
 def merge_traces(parts: Mapping[int, tuple[Trace, Mapping[str, Shard]]], ranks: int) -> Trace:
@@ -236,6 +241,6 @@ def _numbers(stats: Stats | None) -> str:
 
 
 def merge_incidents(first: Incident, second: Incident) -> Incident:
-    """Two ranks' accounts of one step. That of a rank whose own loss was bad is preferred."""
+    """Merges two ranks' records of one bad step, preferring a rank whose own loss was bad."""
     ranks = tuple(sorted({*first.ranks, *second.ranks}))
     return (second if second.ranks and not first.ranks else first)._replace(ranks=ranks)

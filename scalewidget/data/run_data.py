@@ -119,7 +119,7 @@ class RunData:
             case Vector():
                 self.history.add_vector(record)
             case Trace():
-                self._add_trace(record)
+                self.put_trace(record)
             case Histogram():
                 held = self.histograms.setdefault(record.name, {})
                 held[record.step] = record
@@ -187,7 +187,8 @@ class RunData:
             self.notices = {}
         self.last_step = None if step < 0 else step
 
-    def _add_trace(self, trace: Trace) -> None:
+    def put_trace(self, trace: Trace) -> None:
+        """Past the limits, the traces whose steps are closest together are dropped."""
         traces = dict(sorted({**self.traces, trace.step: trace}.items()))
         while len(traces) > MAX_TRACES or (
             sum(len(t.nodes) * (1 + len(t.by_rank) // 4) for t in traces.values()) > MAX_TRACE_ROWS

@@ -34,7 +34,7 @@ class Table:
         self.last_step = NO_STEP
         #: Grows with each write. No two tables share one, since a restart replaces a table.
         self.version = 0
-        #: The version of the latest write that went below the newest step.
+        #: The version of the latest write that changed a step before the newest.
         self.rewritten = 0
 
     @property
@@ -146,13 +146,15 @@ class Table:
         older = [*earlier, rows.take(slice(None, -limit))]
         span = max(self._span, points.span_for(older[-1], self._buckets))
         self._add_old(points.join([points.thin_full(block, span) for block in older]))
-        self._recent = [points.join([rows.take(slice(-limit, None))])]  # a copy frees the rest
+        self._recent = [
+            points.join([rows.take(slice(-limit, None))])
+        ]  # a slice would keep them all
         self._recent_rows = limit
 
     def _add_old(self, rows: Points) -> None:
         old = points.join([self._old, rows])
         old = old.take(np.argsort(old.first, kind="stable"))
-        # A span never shrinks, or buckets would overlap.
+        # The number of steps in a bucket never shrinks, or new buckets would overlap old ones.
         span = max(self._span, points.span_for(old, self._buckets))
         # Buckets that come before all the new rows change only when the span does.
         start = rows.first.min() // span * span if span == self._span else 0

@@ -15,6 +15,7 @@ import msgspec
 
 from .layout import Layout
 from .records import Scalar, Vector
+from .trace import Trace
 
 _T = TypeVar("_T")
 
@@ -31,7 +32,7 @@ def printable(value: _T) -> _T:
     if isinstance(value, Vector) and value.metric.isascii() and value.layout.is_ascii:
         return value
     try:
-        _encode(value)
+        _encode(dataclasses.replace(value, fwd=(), bwd=()) if isinstance(value, Trace) else value)
     except (UnicodeEncodeError, OverflowError):
         return _spelt_out(value)
     return value

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -84,9 +86,12 @@ def export(data: RunData, folder: Path) -> None:
                 steps.setdefault(step, {})[keys[column]] = value
         histograms = [h for held in data.histograms.values() for h in held.values()]
     earlier = list(folder.glob(f"events.out.tfevents.*{_EXPORTED}"))
-    with closing(TensorBoard.in_folder(folder, _EXPORTED)) as sink:
-        for step in sorted(steps):
-            sink.write(step, steps[step])
-        sink.add(tuple(sorted(histograms, key=lambda histogram: histogram.step)))
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory() as draft:  # TensorBoard can't write to a path that is not UTF-8
+        with closing(TensorBoard.in_folder(draft, _EXPORTED)) as sink:
+            for step in sorted(steps):
+                sink.write(step, steps[step])
+            sink.add(tuple(sorted(histograms, key=lambda histogram: histogram.step)))
+        shutil.move(next(Path(draft).iterdir()), folder)
     for path in earlier:
         path.unlink(missing_ok=True)

@@ -19,7 +19,7 @@ from ..data.metrics import metric_named
 BASE, RATE = 128 << 20, 128
 MAX_DEPTH = 256
 #: Cells of a table that are worked out at once.
-_SLICE = 1_000_000
+_SLICE = 2_000_000
 
 
 class TooCostly(ValueError):

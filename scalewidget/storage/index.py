@@ -44,7 +44,7 @@ class News(NamedTuple):
     extents: Extents
     events: list[Record]
     captured: list[int]
-    #: Those with a value or a trace.
+    #: The steps that have a value or a trace.
     steps: NDArray[np.int64]
 
 
@@ -65,7 +65,7 @@ class StreamIndex:
         self.last_step: int | None = None
         #: The bytes read, and the file's size at the time.
         self.offset = self.size = 0
-        #: That of the last batch read.
+        #: The checksum of the last batch read, by which a replaced file is noticed.
         self._checksum = b""
         self._layouts: dict[int, Columns] = {}
 
@@ -92,7 +92,7 @@ class StreamIndex:
                 yield news
 
     def checked_size(self) -> int:
-        """The file's size now. It raises unless the file still ends what was read as it did."""
+        """The file's size now. Raises if it is no longer the file that was read."""
         # Opening it makes a network file system look again.
         with suppress(FileNotFoundError), self.path.open("rb") as file:
             file.seek(self.offset - len(self._checksum))
@@ -216,7 +216,7 @@ def _overlap(one: tuple[int, int], other: tuple[int, int]) -> bool:
 
 
 def _steps_held(block: Block) -> NDArray[np.int64]:
-    """As in memory, a saved table adds steps only if it is of the whole model."""
+    """The steps for `Run.steps`. Of saved tables only the whole model's count, as in memory."""
     if block.kind not in ("row", "bucket"):
         return block.steps
     whole = block.columns.layout.names == ("",)

@@ -1,7 +1,7 @@
 """Appends a run to its folder as it goes, at next to no cost to the training thread.
 
-That thread only queues records. Another encodes and writes them once a second. Bytes that the
-disk refuses are kept and offered again, so a disk that is full for a while loses nothing.
+Training only queues records. A background thread encodes and writes them once a second. Bytes that
+the disk refuses are kept and offered again, so a disk that is full for a while loses nothing.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class Log:
             self._refused = error
 
     def start(self, job: int = 0) -> None:
-        """Until now the folder was only claimed, so that what it holds could be read."""
+        """Creates the stream. Between the claim and this, a job reads what the folder holds."""
         self._unwritten += b"".join(batches([self._encoder.start(job)]))
         try:
             if self._refused:

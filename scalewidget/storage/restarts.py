@@ -55,7 +55,7 @@ def limits(streams: Stretches) -> dict[StreamName, list[int]]:
 
 
 def in_order(streams: Stretches) -> list[int]:
-    """The steps of all the restarts. For each turn, the rank that has written the most speaks."""
+    """The steps of all the restarts. Each turn's are from the rank that wrote the most."""
     turns: dict[tuple[int, int], list[int]] = {}
     for stretches in _by_rank(streams):
         for turn, own in groupby(stretches, lambda stretch: stretch[1]):

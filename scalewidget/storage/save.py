@@ -63,7 +63,7 @@ def _write(path: Path, streams: Mapping[StreamName, Iterable[bytes]]) -> None:
     with ExitStack() as cleanup:
         for rank in folder.claimed_ranks(path):
             cleanup.callback(folder.Claim(path, rank).release)
-        # New names, so that whoever has the earlier run open can't take one for the other.
+        # The streams get unused names, so that a reader of the earlier run sees that it is gone.
         earlier, first = folder.streams(path), folder.next_part(path)
         drafts = {}
         for (rank, part), contents in streams.items():

@@ -59,7 +59,8 @@ class StoredRun:
         self._streams: dict[folder.StreamName, StreamIndex] = {}
         self._steps: Steps = np.zeros(0, np.int64)
         self._captured: set[int] = set()
-        #: The rank that speaks for each thing of which a run holds only one: the lowest.
+        #: For the status, the model, the optimizers and each histogram: the lowest rank that
+        #: has written one. Those of other ranks are left out.
         self._speakers: dict[object, int] = {}
         self._status = Status()
         self.data.add(START_OVER)
@@ -167,7 +168,7 @@ class StoredRun:
                     else:
                         changes.extents = spanning([changes.extents, news.extents])
             except (OSError, ValueError) as error:
-                changes.error = error  # what came before it is not read again, so it goes in first
+                changes.error = error  # raised later, once the rows before it are in the run
                 return
             self._note_growth(stream)
 
@@ -247,7 +248,7 @@ class StoredRun:
                 yield from ranks.merge_blocks(by_rank)
 
     def _load_traces(self, steps: set[int], allowance: Allowance) -> None:
-        """The last, the first and the kept ones; then as even a spread as time allows."""
+        """Decodes the last, the first and those that show a fault, then an even spread."""
         if not steps:
             return
         kept = {step for s in self.streams for step in steps & s.traces.keys() if s.traces[step][1]}
@@ -258,11 +259,14 @@ class StoredRun:
             if tensors > DECODED_TENSORS and step not in needed:
                 break
             try:
-                self.data.add(trace := self.trace(step, allowance))
+                trace = self.trace(step, allowance)
             except TooCostly:
                 if step in list(needed)[:4]:
                     raise
                 break  # the rest can still be read one at a time
+            with self.data.lock:
+                self.data.put_trace(trace)
+                self.data.reach(step, step)
             tensors += len(trace.nodes) * max(len(trace.by_rank), 1)
 
     def _notices(self) -> Iterator[Notice]:
@@ -286,7 +290,7 @@ class _Changes:
 
 
 def _missing(streams: Sequence[StreamIndex], still: Collection[folder.StreamName]) -> str:
-    """Names the ranks that fall short of the job that got furthest."""
+    """A notice of the ranks that wrote nothing, or stopped before the furthest rank did."""
     started = [stream for stream in streams if stream.ranks]
     if not started:
         return ""

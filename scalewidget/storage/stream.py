@@ -13,7 +13,7 @@ import zlib
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -93,20 +93,20 @@ def batch_bytes(rows: Sequence[Row]) -> bytes:
 class Window:
     """Consecutive batches as columns. Strings are codes into `kinds` and `names`."""
 
-    def __init__(self, path: Path, data: bytes, start: int, ends: list[int]) -> None:
-        """`ends` has each batch's end in `data`."""
-        self.span = Span(start, start + ends[-1])
-        self._ends, self.checksum = ends, data[ends[-1] - 8 : ends[-1]]
+    def __init__(self, path: Path, data: bytes, start: int, ends: list[tuple[int, int]]) -> None:
+        """`ends` has each batch's end in `data`, and its number of rows."""
+        self.span = Span(start, start + ends[-1][0])
+        self._ends, self.checksum = ends, data[ends[-1][0] - 8 : ends[-1][0]]
         try:
-            reader = pa.ipc.open_stream(HEADER + memoryview(data)[: ends[-1]], options=_READING)
+            reader = pa.ipc.open_stream(HEADER + memoryview(data)[: ends[-1][0]], options=_READING)
             table = reader.read_all().drop_columns("check")
             table.validate(full=True)
-            self._batches, table = table.column(0), table.combine_chunks()
+            table = table.combine_chunks()
         except (pa.ArrowException, OSError) as error:
             raise Damaged(path, f"Arrow rejects it ({str(error)[:100]})") from None
         kinds, steps, names, layouts, values, self._details = (c.chunk(0) for c in table.columns)
-        if any(column.null_count for column in (*table.columns, values.values)) or not len(table):
-            raise Damaged(path, "it holds nulls, or no rows")
+        if any(column.null_count for column in (*table.columns, values.values)):
+            raise Damaged(path, "it holds nulls")
         self.kinds, self.kind_codes = _coded(kinds)
         self.names, self.name_codes = _coded(names)
         self.steps: NDArray[np.int64] = steps.to_numpy()
@@ -146,9 +146,8 @@ class Window:
 
     def spans_of(self, rows: NDArray[np.intp]) -> list[Span]:
         """The batch that holds each row."""
-        edges = [self.span.start, *(self.span.start + end for end in self._ends)]
-        counts = [len(batch) for batch in self._batches.iterchunks()] if len(rows) else []
-        batches = np.searchsorted(np.cumsum(counts), rows, "right")
+        edges = [self.span.start, *(self.span.start + end for end, _ in self._ends)]
+        batches = np.searchsorted(np.cumsum([count for _, count in self._ends]), rows, "right")
         return [Span(edges[i], edges[i + 1]) for i in batches]
 
 
@@ -196,7 +195,7 @@ def window_at(path: Path, span: Span) -> Window:
     with path.open("rb") as file:
         data = _read(file, span.start, span.end - span.start)
     ends = _whole_batches(data)
-    if not ends or span.start + ends[-1] != span.end:
+    if not ends or span.start + ends[-1][0] != span.end:
         raise Replaced(path)
     return Window(path, data, span.start, ends)
 
@@ -230,43 +229,50 @@ def _header_size(path: Path, head: bytes) -> int:
     raise Damaged(path, "it does not start as a run's stream does")
 
 
-def _batch_size(data: bytes, at: int) -> int:
-    """The bytes of the uncompressed batch that starts here, or 0 if none does."""
+def _measure(data: bytes, at: int) -> tuple[int, int]:
+    """The bytes and rows of the uncompressed batch that starts here, or zeros if none does."""
     reader = pa.BufferReader(memoryview(data)[at:])
     try:
         message = pa.ipc.read_message(reader)
     except (pa.ArrowException, OSError, EOFError):
-        return 0
-    if message.type != "record batch" or message.metadata_version != pa.MetadataVersion.V5:
-        return 0
+        return 0, 0
+    is_current = data.startswith(_MARKER, at) and message.metadata_version == pa.MetadataVersion.V5
+    if not is_current or message.type != "record batch":
+        return 0, 0
     # pyarrow can't say whether a batch is compressed, and would inflate it to any size. So this
     # follows the flatbuffer to its `RecordBatch`, in which a fourth field would be compression.
     flat, unpack = message.metadata, struct.unpack_from
-    (root,) = unpack("<I", flat)
-    header = root + unpack("<H", flat, root - unpack("<i", flat, root)[0] + 8)[0]
-    batch = header + unpack("<I", flat, header)[0]
-    fields = (unpack("<H", flat, batch - unpack("<i", flat, batch)[0])[0] - 4) // 2
-    return reader.tell() if fields == 3 else 0
+    with suppress(struct.error):  # a field is missing
+        (root,) = unpack("<I", flat)
+        header = root + unpack("<H", flat, root - unpack("<i", flat, root)[0] + 8)[0]
+        batch = header + unpack("<I", flat, header)[0]
+        fields, _, rows = unpack("<3H", flat, batch - unpack("<i", flat, batch)[0])
+        if fields == 4 + 2 * 3 and rows:
+            return reader.tell(), unpack("<Q", flat, batch + rows)[0]
+    return 0, 0
 
 
-def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[int]:
-    """Where each batch ends, up to the first that is cut short or fails its checksum."""
-    view, ends = memoryview(data), list[int]()
-    sizes: dict[bytes, int] = {}  # by metadata, which most batches share with an earlier one
-    while len(ends) != most and data.startswith(_MARKER, at):
-        head = data[
-            at : at + 8 + min(int.from_bytes(view[at + 4 : at + 8], "little"), _MAX_METADATA)
-        ]
-        size = sizes[head] = sizes.get(head) or _batch_size(data, at)
-        end = at + size
-        if not size or view[end - 8 : end] != struct.pack("<Q", zlib.crc32(view[at : end - 8])):
+def _whole_batches(data: bytes, at: int = 0, most: int = -1) -> list[tuple[int, int]]:
+    """The end and rows of each batch, up to the first that is cut short or fails its checksum."""
+    view = memoryview(data)
+    ends: list[tuple[int, int]] = []
+    sizes: dict[bytes, tuple[int, int]] = {}  # by metadata, which batches mostly share
+    head = None
+    while len(ends) != most:
+        if head is None or not data.startswith(head, at):
+            length = min(int.from_bytes(view[at + 4 : at + 8], "little"), _MAX_METADATA)
+            head = data[at : at + 8 + length]
+            size, rows = sizes[head] = sizes.get(head) or _measure(data, at)
+        if not size or (end := at + size) > len(data):
             break
-        ends.append(at := end)
+        if zlib.crc32(view[at : end - 8]) != struct.unpack_from("<Q", data, end - 8)[0]:
+            break
+        ends.append((at := end, rows))
     return ends
 
 
 def _first_batch(data: bytes) -> int | None:
     """Where the first whole batch after the first byte starts."""
     starts = (match.start() for match in _BATCH_START.finditer(data, 1))
-    candidates = islice((at for at in starts if _batch_size(data, at)), 16)
+    candidates = islice((at for at in starts if _measure(data, at)[0]), 16)
     return next((at for at in candidates if _whole_batches(data, at, most=1)), None)

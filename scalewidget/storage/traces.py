@@ -6,6 +6,7 @@ import functools
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -162,23 +163,12 @@ def unpack_stats(packed: bytes, nodes: int, allowance: Allowance) -> dict[str, A
         raise ValueError("a trace's statistics don't add up")
     # Merging ranks makes bins for all the exponents between their ranges.
     allowance.spend(300 * count + 8 * int(np.abs(table[:, 10]).sum()), _WHAT)
-    bins, start = counts.astype(np.int64), 0
-    distinct: dict[float, Stats | None] = {-1: None}
-    for at, row in enumerate(table.tolist()):
-        numel, zeros, nans, infs, mean, mean_abs, spread, low, high, least, exp_low, size = row
-        distinct[at] = Stats(
-            numel=int(numel),
-            zeros=int(zeros),
-            nans=int(nans),
-            infs=int(infs),
-            mean=mean,
-            mean_abs=mean_abs,
-            spread=spread,
-            min=low,
-            max=high,
-            abs_min_nonzero=least,
-            exp_low=int(exp_low),
-            exp_counts=bins[start : (start := start + int(size))],
-        )
+    numel, zeros, nans, infs, exp_low, sizes = (
+        table[:, [0, 1, 2, 3, 10, 11]].T.astype("i8").tolist()
+    )
+    bins, edges = counts.astype(np.int64), pairwise(accumulate(sizes, initial=0))
+    moments, histograms = table[:, 4:10].T.tolist(), (bins[start:end] for start, end in edges)
+    found = map(Stats, numel, zeros, nans, infs, *moments, exp_low, histograms)
+    distinct: dict[float, Stats | None] = {-1: None, **dict(enumerate(found))}
     both = tuple(distinct[at] for at in positions.tolist())
     return {"fwd": both[:nodes], "bwd": both[nodes:]}

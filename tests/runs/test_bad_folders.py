@@ -174,9 +174,23 @@ def test_a_compressed_batch_is_never_inflated(holding):
     sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
     pa.ipc.new_stream(sink, stream.SCHEMA, options=options).write_batch(batch)
     message = sink.getvalue().to_pybytes()[len(stream.HEADER) :]
-    assert stream._batch_size(message, 0) == 0
+    assert stream._measure(message, 0) == (0, 0)
     with pytest.raises(ValueError, match="is damaged"):
         holding(start, message, two)
+
+
+def test_no_change_to_a_batchs_framing_escapes_as_another_error(holding):
+    """The checksum is made good again, so pyarrow's checks and ours are what is left."""
+    start, one, two = stream_bytes([1, 2])
+    refused = 0
+    for at in range(4, 140):
+        message = bytearray(one[:-8])
+        message[at] ^= 4 << at % 5
+        try:
+            holding(start, message, struct.pack("<Q", zlib.crc32(message)), two)
+        except stream.Damaged:
+            refused += 1
+    assert refused > 80
 
 
 def test_kinds_from_a_later_release_are_skipped(holding):

@@ -48,8 +48,8 @@ def test_lone_surrogates_are_spelt_out_everywhere(tmp_path):
         assert json.dumps(frames, default=str, ensure_ascii=False).encode()
     run.save_html(path / "run.html")
     assert SPELT in (path / "run.html").read_text()
-    run.to_tensorboard(tmp_path / "board")
-    assert points(tmp_path / "board", SPELT) == [(1, 1)]
+    run.to_tensorboard(path / "board")
+    assert points((path / "board").rename(tmp_path / "board"), SPELT) == [(1, 1)]
 
 
 @pytest.mark.parametrize(
