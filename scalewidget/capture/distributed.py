@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data.records import LOCAL, Notice, Placement, Shard
+from ..measure.adapters import stored
 from ..torch_api.distributed import in_process_group, is_fully_sharded, local_shard
 from ..torch_api.dynamo import uncompiled
+from . import libraries
 from .tree import ModelTree
 
 #: Ranks can't agree on an interval from their own timings, so it is fixed.
@@ -33,19 +35,24 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside DDP, so that names are those of one process."""
+    """The model inside DDP or the like, so that names are those of one process."""
+    for library in libraries.loaded():
+        model = library.unwrapped(model)
     inner = uncompiled(model)
     return inner.module if isinstance(inner, DistributedDataParallel) else model
 
 
 def placement(tree: ModelTree) -> Placement:
     parameters = tree.parameters()
-    named = zip(tree.layout.names, map(_shard, parameters), strict=True)
-    return Placement(*rank_and_size(), {name: shard for name, shard in named if shard.pieces > 1})
+    shards = (_shard(parameter)._replace(stage=tree.stage) for parameter in parameters)
+    named = zip(tree.layout.names, shards, strict=True)
+    return Placement(*rank_and_size(), {name: s for name, s in named if s.pieces > 1 or s.stage})
 
 
 def _shard(parameter: Tensor) -> Shard:
     """Numbers a DTensor's pieces along the mesh's dimensions, all but those that replicate it."""
+    if (storage := stored.storage_of(parameter)) is not None:
+        return storage.shard(parameter)
     piece, pieces = 0, 1
     if local_shard(parameter) is not None:
         mesh, placements = parameter.device_mesh, parameter.placements  # type: ignore[attr-defined]
@@ -91,6 +98,9 @@ def _collective_in(model: nn.Module) -> str:
             return "it holds a SyncBatchNorm"
         if any(local_shard(p) is not None for p in module.parameters(recurse=False)):
             return "its parameters are DTensors"
+        for library in libraries.loaded():
+            if reason := library.collective_in(module):
+                return reason
     return ""
 
 

@@ -21,6 +21,7 @@ from .loop.pacing import Pacing
 from .loop.phases import RESTING
 from .loop.reporter import Reporter
 from .loop.session import Session, handler
+from .loop.stalls import Stalls
 from .loop.step import Update
 from .rerun.holder import Holder
 from .rerun.incidents import Incidents
@@ -41,11 +42,13 @@ class TrainingSession(Session):
     ) -> None:
         self.budget = Budget(every)
         context = Context(tree, data, Meter(), self.budget, replay, numbered)
-        instruments = [*INSTRUMENTS, Incidents, Holder, Pacing, Reporter]
+        instruments = [*INSTRUMENTS, Incidents, Holder, Stalls, Pacing, Reporter]
         super().__init__(context, instruments, on_error, optimizers, scaler)
         self._pacing: Any
         self._reporter: Any
-        self._pacing, self._reporter = context.instruments[-2:]
+        self._stalls: Any
+        self._stalls, self._pacing, self._reporter = context.instruments[-3:]
+        self._libraries.look()
 
     @property
     def latest_step(self) -> int:
@@ -93,6 +96,7 @@ class TrainingSession(Session):
         if self.machine.phase not in RESTING:
             return
         self._reporter.settle()
+        self._stalls.settle()
         if self.machine.current is not None:
             self._pacing.report()
         step = self.machine.coming

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -12,10 +13,14 @@ from torch import Tensor, nn
 from ..data.layout import Layout, ancestors
 from ..data.records import ModelInfo
 from ..measure import describe
+from ..measure.adapters import stored
 from ..measure.adapters.libraries import shown_name
 from ..torch_api.distributed import is_fully_sharded, shards_behind
 from ..torch_api.dynamo import uncompiled
 from ..torch_api.modules import members, scan_modules
+from ..torch_api.replicas import replica_devices
+from . import libraries
+from .libraries.library import Library
 
 
 class PathFilter:
@@ -57,6 +62,10 @@ class ModelTree:
         self.untracked: set[int] = set()
         #: The accelerators that the parameters were on when last looked at.
         self.devices: set[torch.device] = set()
+        #: The libraries that had a hand in the model then.
+        self.libraries: list[Library] = []
+        #: Under pipeline parallelism, this rank's place in its pipeline.
+        self.stage = 0
         self._shape: list[object] | None = None
         self._positions: list[int] = []
         self.parameters()
@@ -79,12 +88,17 @@ class ModelTree:
         if shape != self._shape:
             self._shape = None  # so that an interrupted indexing is done again
             self._index(root, slots)
-            self._shape, self.devices = shape, accelerators(slots)
+            self._survey(slots)
+            self._shape = shape
         return [slots[i] for i in self._positions]
 
     def look_again(self) -> None:
-        """Also notices what each step doesn't: parameters that were moved in place."""
-        self.devices = accelerators(self.parameters())
+        """Also notices what each step doesn't: parameters moved or sharded in place."""
+        self._survey(self.parameters())
+
+    def shares_parameters(self, other: nn.Module) -> bool:
+        own = {*map(id, self.parameters()), *self.untracked}
+        return other is self.root or any(id(parameter) in own for parameter in other.parameters())
 
     def named_buffers(self) -> dict[int, tuple[str, Tensor]]:
         """By id. Each comes with its name, and is held so that no new tensor can take its id."""
@@ -103,14 +117,19 @@ class ModelTree:
         if root is None:
             return ModelInfo()
         params = [p for p in root.parameters() if not nn.parameter.is_lazy(p)]
-        by_size = sorted(params, key=lambda p: -p.numel())
+        by_size = sorted(params, key=lambda p: -_count(p))
         return ModelInfo(
             name=class_name(root),
-            parameters=sum(p.numel() for p in params),
-            trainable=sum(p.numel() for p in params if p.requires_grad),
+            parameters=sum(map(_count, params)),
+            trainable=sum(_count(p) for p in params if p.requires_grad),
             dtypes=tuple(dict.fromkeys(describe(p)[1] for p in by_size)),
             devices=tuple(dict.fromkeys(str(p.device) for p in by_size)),
         )
+
+    def _survey(self, parameters: list[Tensor]) -> None:
+        modules = [module for _, module in self.named_modules()]
+        self.devices = accelerators(parameters) | replica_devices(modules)
+        self.libraries = [library for library in libraries.loaded() if library.adopt(modules)]
 
     def _index(self, root: nn.Module, slots: list[Tensor]) -> None:
         modules: dict[int, tuple[str, weakref.ref[nn.Module]]] = {}
@@ -142,6 +161,11 @@ class ModelTree:
             tuple(held[0] for held in shown.values()),
             tuple((alias, i) for i, held in enumerate(shown.values()) for alias in held[1:]),
         )
+
+
+def _count(parameter: Tensor) -> int:
+    storage = stored.storage_of(parameter)
+    return parameter.numel() if storage is None else math.prod(storage.shape(parameter))
 
 
 def accelerators(tensors: Iterable[Tensor | None]) -> set[torch.device]:

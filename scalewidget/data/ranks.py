@@ -8,6 +8,7 @@ pass for a smaller one.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -102,8 +103,9 @@ def _columns(layout: Layout) -> Columns:
 
 
 def _complete(shards: Iterable[Shard]) -> bool:
-    counts = [shard.pieces for shard in shards]
-    return set(counts) == {len(counts)}
+    counts = Counter((shard.stage, shard.pieces) for shard in shards)
+    stages = {stage for stage, _ in counts}
+    return len(stages) == len(counts) and all(n == pieces for (_, pieces), n in counts.items())
 
 
 def _merge(parts: list[Block]) -> Block | None:

@@ -126,6 +126,8 @@ class Shard(NamedTuple):
 
     piece: int
     pieces: int
+    #: Under pipeline parallelism. Stages hold different parameters, even if they name them alike.
+    stage: int = 0
 
 
 class Placement(NamedTuple):

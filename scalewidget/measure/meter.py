@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..data.stats import Stats, merge
 from ..torch_api.unseen import no_torch_function, plain_ops
-from .adapters import dtensor, elements, encoded, unwrap
+from .adapters import dtensor, elements, encoded, stored, unwrap
 from .backends import BACKENDS, Backend, Numba
 from .norms import NormSums
 from .results import Norms, Pending, Unmeasured
@@ -58,11 +58,16 @@ class Meter:
         left = {i: tensor for i, tensor in enumerate(tensors) if tensor is not None}
         if encoded.known:
             left = {i: encoded.real(tensor) for i, tensor in left.items()}
+        if stored.known:
+            left = {i: stored.for_norm(tensor) for i, tensor in left.items()}
         groups = []
         with no_torch_function():
             for backend in self._whole:
-                indices = list(left)
-                for places, norms in backend.norms(list(left.values())) if left else ():
+                whole = left
+                if stored.known:
+                    whole = {i: t for i, t in left.items() if id(t) not in stored.known}
+                indices = list(whole)
+                for places, norms in backend.norms(list(whole.values())) if whole else ():
                     if len(places) == len(tensors) and isinstance(norms, np.ndarray):
                         return Pending(Norms(norms))
                     groups.append((taken := [indices[at] for at in places], norms))
@@ -114,7 +119,7 @@ class Meter:
         self._transfers.resolve()
 
     def _of_whole(self, method: str, tensor: Tensor) -> Pending[Any] | None:
-        if id(tensor) in encoded.known:
+        if id(tensor) in encoded.known or id(tensor) in stored.known:
             return None
         with no_torch_function():
             answer = _first_answer(self._whole, method, tensor)

@@ -106,8 +106,8 @@ class Encoder:
             self._declared += 1
         return self._layouts[layout]
 
-    def _shards(self) -> dict[str, tuple[int, int]]:
-        return {name: (s.piece, s.pieces) for name, s in self._placement.shards.items()}
+    def _shards(self) -> dict[str, tuple[int, ...]]:
+        return {name: s[: 3 if s.stage else 2] for name, s in self._placement.shards.items()}
 
     def _vector(self, vector: Vector) -> Iterator[Row]:
         number = yield from self._declare(vector.layout)
@@ -214,7 +214,7 @@ def read_layout(detail: bytes) -> tuple[Columns, int]:
 
 
 def _shards(stored: schema.Shards) -> dict[str, Shard]:
-    for piece, pieces in stored.values():
+    for piece, pieces, *_ in stored.values():
         check_below(pieces, piece)
     return {name: Shard(*shard) for name, shard in stored.items()}
 

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 RankCount = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 Shape = Annotated[tuple[Annotated[int, Meta(ge=-1, le=2**63 - 1)], ...], Meta(max_length=1024)]
-Shards = dict[str, tuple[RankCount, RankCount]]
+Shards = dict[str, Annotated[tuple[RankCount, ...], Meta(min_length=2, max_length=3)]]
 
 #: The escape of half a surrogate pair whose other half is missing.
 _LONE = re.compile(rb"\\(ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\)ud[c-f]..)")

@@ -25,19 +25,22 @@ from torch.optim.optimizer import (
 from .dynamo import MODULE_CALL, eager, in_compiled_region, never_compile, uncompiled
 from .features import find
 from .patches import Patch, is_torchs_own, lasting
+from .replicas import wrap_data_parallel
 from .undo import Undo
 
 
 class Call:
     """One call of a module, or of `backward`, whose `args` are then its roots."""
 
-    __slots__ = ("args", "compiled", "kwargs", "module", "notes")
+    __slots__ = ("args", "compiled", "kwargs", "module", "notes", "replicated")
 
     @never_compile
     def __init__(self, args: Any, kwargs: dict, module: Any = None, compiled: bool = False) -> None:
         self.args, self.kwargs, self.module = args, kwargs, module
         #: Whether it is made from inside a compiled function.
         self.compiled = compiled
+        #: Whether `nn.DataParallel` makes it, on copies of the module.
+        self.replicated = False
         #: What each watcher wants to know again when the call ends.
         self.notes: dict[object, Any] = {}
 
@@ -51,6 +54,9 @@ class Watcher:
     def enter(self, call: Call) -> None: ...
 
     def leave(self, call: Call, output: Any) -> None: ...
+
+    def replicated(self, module: nn.Module, replica: nn.Module) -> None:
+        """`nn.DataParallel` has copied a module, and is about to call the copy."""
 
     def begin_backward(self, call: Call) -> None: ...
 
@@ -108,6 +114,12 @@ def watch_alone(watcher: Watcher, undo: Undo) -> None:
     watch(watcher)
 
 
+def hide(watcher: Watcher, undo: Undo) -> None:
+    """For a pass that a library makes for its own ends."""
+    undo.add(setattr, state, "hidden", state.hidden)
+    state.hidden = (*state.hidden, watcher)
+
+
 def optimizers_running() -> int:
     """How many calls of an optimizer's `step` this thread is inside."""
     frame: FrameType | None = sys._getframe()
@@ -137,6 +149,7 @@ def _install() -> None:
         (torch.amp.GradScaler, "step", _scaler_step),
     ):
         state.patches.append(Patch(*target))
+    state.patches += wrap_data_parallel(_active, Call)
     if not state.hooks:
         state.hooks.append(register_optimizer_step_pre_hook(eager(_before_step)))
         state.hooks.append(register_optimizer_step_post_hook(eager(_after_step)))

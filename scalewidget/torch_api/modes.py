@@ -32,6 +32,10 @@ def _popping_all() -> Iterator[Any]:
     return starmap(_pop, chain.from_iterable(map(repeat, [()], counts)))
 
 
+def stack_of_modes() -> list[Any]:
+    return _modes()
+
+
 def put_at_bottom(mode: TorchFunctionMode) -> None:
     """Does nothing if the mode is on the stack already."""
     modes = _modes()

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from .dynamo import module_call_changed, never_compile
 
 _T = TypeVar("_T")
@@ -62,6 +64,23 @@ class Patch:
                 return
             setattr(self._owner, self._name, patch.original)
             module_call_changed()
+
+
+def around(owner: Any, name: str, wrapper: Callable) -> Patch:
+    """Has each call go to `wrapper(original, *args, **kwargs)` instead, until it is retired."""
+
+    def make(patch: Patch) -> Callable:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if torch.compiler.is_dynamo_compiling():
+                return patch.original(*args, **kwargs)
+            if patch.retired:
+                return patch.bypass()(*args, **kwargs)
+            return wrapper(patch.original, *args, **kwargs)
+
+        return call
+
+    return Patch(owner, name, make)
 
 
 def is_torchs_own(function: Callable) -> bool:

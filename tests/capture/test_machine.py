@@ -49,6 +49,7 @@ def send(machine, event, optimizer=0):
         "backward": (Backward([], LAYOUT, []),),
         "output_gradient": (pass_, 0, None),
         "manual_step": (Update(LAYOUT, []),),
+        "reduced": ([], None),
     }
     machine.send(event, *facts.get(event, ()))
 

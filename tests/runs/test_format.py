@@ -72,7 +72,7 @@ def test_every_field_has_a_stored_form():
             "Status": 4,
             "Restart": 1,
             "Placement": 3,
-            "Shard": 2,
+            "Shard": 3,
         },
         **{"Node": 13, "Source": 3, "Stats": 12, "Graph": 2, "GraphNode": 4, "Edge": 3, "Saved": 3},
     }

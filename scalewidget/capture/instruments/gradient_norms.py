@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from torch import Tensor
 
 from ...data.records import Mark
 from ...data.run_data import Record
-from ...measure import Norms
+from ...measure import Norms, Pending
 from ...measure.adapters import gradients_of
 from ..loop.instrument import Instrument
 from ..loop.step import Backward, Scaled, Step, Update, norm_records
@@ -20,13 +20,22 @@ class GradientNorms(Instrument):
 
     def backward_ended(self, step: Step, backward: Backward) -> None:
         step.results.setdefault(self, [])
-        if not backward.updated:  # or the optimizers have cleared the gradients already
+        # Optimizers that step during backward have cleared the gradients already.
+        if not backward.updated and not backward.deferred:
             step.unclipped = Scaled(self.meter.norms(backward.gradients), backward.scale)
+
+    def gradients_reduced(
+        self, step: Step, gradients: Sequence[Tensor | None], scale: Pending[float] | None
+    ) -> None:
+        step.unclipped = Scaled(self.meter.norms(gradients), scale)
 
     def gradients_received(self, step: Step, update: Update) -> None:
         parameters, received = update.parameters, step.results.setdefault(self, [])
         if step.layout is not update.layout:  # the model has changed since backward
             step.unclipped = None
+        if update.received is not None:
+            step.results[self] = update.received
+            return
         if update.manual:
             gradients = gradients_of(parameters)
             norms = self.meter.norms(gradients)

@@ -67,11 +67,11 @@ class Losses(Instrument):
         step.results[self], step.losses = [], []
 
     def backward_ended(self, step: Step, backward: Backward) -> None:
-        roots = backward.roots
+        roots, scale = backward.losses or (backward.roots, backward.scale)
         returned = [pass_.loss for pass_ in backward.passes if pass_.loss is not None]
         if all(root.numel() == 1 for root in roots):
             values = [self._read(root) for root in roots]
-            started = [Scaled(value, backward.scale) for value in values if value and all(values)]
+            started = [Scaled(value, scale) for value in values if value and all(values)]
             places = {place for root in roots for place in _rescaled(root)} if returned else ()
             returned = [loss for loss in returned if loss.place in places]
             returned = returned if len(returned) == len(roots) else []

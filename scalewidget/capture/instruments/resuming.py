@@ -13,6 +13,7 @@ from ..loop.step import Backward, Pass, Step
 #: By the module that holds a trainer's loop: where its `self` keeps the number of updates made.
 _TRAINERS = {
     "transformers.trainer": "state.global_step",
+    "deepspeed.runtime.engine": "global_steps",
     "lightning.pytorch.trainer.trainer": "global_step",
     "pytorch_lightning.trainer.trainer": "global_step",
 }

@@ -23,7 +23,7 @@ class System(Instrument):
             pass_.batch_size = len(sized[0]) if sized else 0
 
     def passes_closed(self, step: Step, update: Update) -> None:
-        if (
+        if self.tree.stage or (
             step.trace
             and step.trace.peers
             and self.context.data.placement.rank != step.trace.peers[0]
@@ -31,7 +31,8 @@ class System(Instrument):
             self._batch_size = 0  # the ranks' sizes are added up, and another has this same batch
         elif step.recorded:  # the batch of the first pass in each micro-batch, added up
             passes = sorted(step.passes, key=lambda pass_: -pass_.serial)
-            self._batch_size = sum({p.micro_batch: p.batch_size for p in passes}.values())
+            sizes = {pass_.part or pass_.micro_batch: pass_.batch_size for pass_ in passes}
+            self._batch_size = sum(sizes.values())
 
     def step_ended(self, step: Step) -> None:
         if step.captured:
@@ -47,5 +48,11 @@ def _memory(devices: set[torch.device]) -> int:
     """Bytes that torch has reserved on the model's accelerators, else the process's own."""
     if not devices:
         return psutil.Process().memory_info().rss
-    readers = ((getattr(torch.get_device_module(d), "memory_reserved", None), d) for d in devices)
-    return sum(read(device) for read, device in readers if read)
+    return sum(map(_reserved, devices))
+
+
+def _reserved(device: torch.device) -> int:
+    if device.type == "mps":  # like `memory_reserved`, it includes the allocator's cache
+        return torch.mps.driver_allocated_memory()
+    read = getattr(torch.get_device_module(device), "memory_reserved", None)
+    return read(device) if read else 0

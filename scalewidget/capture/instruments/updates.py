@@ -34,13 +34,14 @@ class UpdateRatios(Instrument):
         if not step.recording or self._saw_optimizer or backward.updated:
             return
         if self._saw_manual_step or self.context.data.info.trainable <= _SMALL_MODEL:
-            self._copy(range(len(backward.parameters)), backward.parameters)
+            self._copy(range(len(backward.parameters)), backward.parameters, False)
 
     def before_update(self, step: Step, update: Update) -> None:
         self._saw_optimizer = True
         self.reset(step)
         if step.captured and not update.skipped:
-            self._copy([i for indices, _ in update.groups for i in indices], update.parameters)
+            indices = [i for indices, _ in update.groups for i in indices]
+            self._copy(indices, update.parameters, update.received is not None)
 
     def after_update(self, step: Step, update: Update) -> None:
         self._saw_manual_step |= update.manual
@@ -70,8 +71,8 @@ class UpdateRatios(Instrument):
         layout, over = step.layout, weights.values
         yield Vector(step.number, "update_ratio", layout, moved, over, None if held else marks)
 
-    def _copy(self, indices: Sequence[int], parameters: Sequence[Tensor]) -> None:
-        self._copied = [i for i in indices if parameters[i].grad is not None]
+    def _copy(self, indices: Sequence[int], parameters: Sequence[Tensor], masters: bool) -> None:
+        self._copied = [i for i in indices if masters or parameters[i].grad is not None]
         self._copies.take(self._chosen(parameters))
 
     def _chosen(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -84,6 +84,11 @@ class Instrument:
         """It has ended without reaching the model."""
 
     def backward_ended(self, step: Step, backward: Backward) -> None: ...
+
+    def gradients_reduced(
+        self, step: Step, gradients: Sequence[Tensor | None], scale: Pending[float] | None
+    ) -> None:
+        """After backward passes that were `deferred`: the gradients, in the layout's order."""
 
     def gradients_received(self, step: Step, update: Update) -> None:
         """For each optimizer, as it starts."""

@@ -100,7 +100,7 @@ class Machine:
         step, backward, self.backward = self.coming, self.backward, None
         assert backward is not None
         step.micro_batches += 1
-        step.layout, step.scale = backward.layout, backward.scale
+        step.layout, step.scale = backward.layout, None if backward.averaged else backward.scale
         step.passes += backward.passes
         del step.passes[:-MAX_MICRO_BATCHES]
         self._tell("backward_ended", step, backward)
@@ -109,6 +109,9 @@ class Machine:
             update = Update(backward.layout, backward.parameters, in_backward=True)
             self._close_passes(update)
             self._finish(update)
+
+    def _on_reduced(self, gradients: Sequence[Any], scale: Any) -> None:
+        self._tell("gradients_reduced", self.coming, gradients, scale)
 
     def _on_update(self, update: Update) -> None:
         self.update, step = update, self.current

@@ -19,6 +19,7 @@ Event = Literal[
     "update_in_backward",
     "reached",
     "missed",
+    "reduced",
     "update",
     "updated",
     "manual_step",
@@ -55,6 +56,8 @@ TRANSITIONS: dict[Event, Transition] = {
     "reached": Transition(_BACKWARD, closes=True, rests="gradients"),
     # The backward pass was another model's.
     "missed": Transition(_BACKWARD, closes=True),
+    # A library has given the gradients of the step's backward passes their final values.
+    "reduced": Transition(_USERS_CODE),
     "update": Transition(_USERS_CODE, opens="update"),
     "updated": Transition(frozenset({"update"}), closes=True, rests="idle"),
     "manual_step": Transition(_USERS_CODE, rests="idle"),

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...data.layout import Layout
@@ -28,9 +28,11 @@ from ...torch_api.autograd import (
 from ...torch_api.dynamo import never_compile, uncompiled
 from ...torch_api.intercept import Call
 from ...torch_api.unseen import shielded
+from ..libraries.library import Driver
 from ..trace.tracing import Tracing
 from ..values import anchor_of, tensors_in
 from .backward import GradientWatch
+from .drivers import Drivers
 from .instrument import Context, Instrument
 from .machine import Machine
 from .phases import RESTING
@@ -92,11 +94,15 @@ class Session(intercept.Watcher):
         self._scalers: list[Any] = []
         #: The model as the latest backward pass found it, which spares the update a second look.
         self._found: tuple[Layout, list[Tensor]] | None = None
+        #: Those of the libraries that have been seen to train this model.
+        self.drivers: list[Driver] = []
+        self._libraries = Drivers(self)
         self._listen()
 
     def close(self) -> None:
         self.closed = True
         intercept.unwatch(self)
+        self._libraries.close()
         self.tracing.explicit = 0
         self.reset()
 
@@ -110,6 +116,11 @@ class Session(intercept.Watcher):
             self.listening = _Everything()
         else:
             self.listening = () if self.machine.phase == "forward" else self._tree.modules
+
+    @handler
+    def guarded(self, work: Callable[..., Any], *args: Any) -> Any:
+        """For a driver's work inside its library's call. Gives None if the work fails."""
+        return work(*args)
 
     def follows_this_thread(self) -> bool:
         if self._thread in (None, threading.get_ident()):
@@ -152,7 +163,17 @@ class Session(intercept.Watcher):
         if (training := backward_can_follow()) or self.follows_this_thread():
             self._thread, step = threading.get_ident(), machine.coming
             call.notes[self] = Pass(step, weakref.ref(module), path, training, step.micro_batches)
+            for driver in self.drivers:
+                driver.amend_pass(call.notes[self])
             machine.send("call", call.notes[self], call)
+            if step.recording:
+                self._libraries.look()
+
+    @handler
+    def replicated(self, module: nn.Module, replica: nn.Module) -> None:
+        if (path := self._tree.path_of(module)) is not None and not in_backward():
+            begins = self.machine.phase in RESTING and backward_can_follow()
+            self.tracing.replicated(self.machine.coming, module, replica, path, begins)
 
     @handler
     def leave(self, call: Call, output: Any) -> None:
@@ -191,7 +212,9 @@ class Session(intercept.Watcher):
         backward = call.notes[self] = Backward(roots, self._tree.layout, parameters)
         if scaler is not None and getattr(scaler, "is_enabled", lambda: True)():
             backward.scale = self.context.meter.scalar(current_scale(scaler))
-        after_another = machine.coming.micro_batches > 0
+        for driver in self.drivers:
+            driver.amend_backward(backward)
+        after_another = machine.coming.micro_batches > 0 and not backward.deferred
         backward.follows_clearing = self._gradients.begin(parameters, after_another)
         machine.send("backward", backward)
 
@@ -206,8 +229,10 @@ class Session(intercept.Watcher):
         if self not in call.notes or backward is None:
             return
         gradients = backward.gradients = gradients_of(backward.parameters, own)
+        if backward.deferred:
+            backward.gradients = [None] * len(gradients)
         reached = bool(own is not None or backward.passes or backward.updated)
-        if self._gradients.end(gradients, reached):
+        if self._gradients.end(gradients, reached or backward.known_to_reach):
             self._found = None if backward.updated else (backward.layout, backward.parameters)
             self.machine.send("reached")
         else:
@@ -246,17 +271,20 @@ class Session(intercept.Watcher):
 
     @handler
     def after_step(self, optimizer: Optimizer) -> None:
-        if self.machine.update is not None and self.machine.update.optimizer is optimizer:
-            self._scalers, self._found = [], None
-            self.machine.send("updated")
+        update = self.machine.update
+        if update is not None and update.optimizer is optimizer and update.received is None:
+            self.end_update()
+
+    def end_update(self) -> None:
+        self._scalers, self._found = [], None
+        self.machine.send("updated")
 
     @handler
     def skipped_step(self, optimizer: Optimizer) -> None:
         if self.machine.phase != "update" and (update := self._update_by(optimizer)) is not None:
             update.skipped = True
             self.machine.send("update", update)
-            self._scalers, self._found = [], None
-            self.machine.send("updated")
+            self.end_update()
 
     def _model_now(self) -> tuple[Layout, list[Tensor]]:
         if (backward := self.machine.backward) is not None:

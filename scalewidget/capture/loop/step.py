@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -58,6 +58,8 @@ class Pass:
     serial: int = 0
     #: Whether its ops are being recorded.
     recorded: bool = False
+    #: Names its micro-batch, if passes run ahead of their backward passes, as in a pipeline.
+    part: Hashable = None
     batch_size: int = 0
     #: What the instrument for losses knows of the loss that it returned, if it did.
     loss: Any = None
@@ -83,6 +85,16 @@ class Backward:
     #: At its end, the gradient of each parameter.
     gradients: Sequence[Tensor | None] = ()
 
+    # The rest is for a library's driver to say.
+
+    known_to_reach: bool = False
+    #: `.grad` does not hold the gradients, which come later, with the event "reduced".
+    deferred: bool = False
+    #: `scale` is the number of micro-batches that will be averaged, and no loss scale.
+    averaged: bool = False
+    #: The losses and what they are divided by, in place of `roots` and `scale`.
+    losses: tuple[list[Tensor], Pending[float]] | None = None
+
 
 @dataclass(eq=False, slots=True)
 class Update:
@@ -97,6 +109,9 @@ class Update:
     #: A `GradScaler` left the optimizer out.
     skipped: bool = False
     in_backward: bool = False
+    #: From a driver, whose `parameters` are master copies with no `.grad`: the norms of the
+    #: gradients that the optimizer gets. It adds to the list until it ends the update.
+    received: list[Scaled] | None = None
 
     @property
     def manual(self) -> bool:

@@ -167,6 +167,8 @@ class Holder(Instrument):
             return why_no_replay()
         if in_process_group():
             return "training is distributed"
+        if call.replicated:
+            return "nn.DataParallel wraps the model from outside"
         if (
             call.compiled
             or self.tree.compiled_in_place

@@ -26,6 +26,7 @@ from torch.nn.parameter import is_lazy
 
 from ...measure.adapters import encoded, is_readable
 from ...torch_api.modules import own_buffers
+from ...torch_api.replicas import replica_devices
 from ...torch_api.tensors import base_of, storage_of
 from ...torch_api.undo import Undo
 from ...torch_api.unseen import subclass_ops
@@ -85,7 +86,8 @@ class Kept:
         #: The tensors that have not been copied yet, by their memory.
         self._uncopied: dict[int, list[tuple[Tensor, Tensor]]] = {}
         self._copies: list[tuple[Tensor, Tensor]] = []
-        undo.add(RandomState(accelerators([*model.parameters(), *model.buffers()])).restore)
+        devices = accelerators([*model.parameters(), *model.buffers()])
+        undo.add(RandomState(devices | replica_devices(model.modules())).restore)
         undo.add(random.setstate, random.getstate())
         undo.add(np.random.set_state, np.random.get_state())
         undo.add(self._put_values_back)

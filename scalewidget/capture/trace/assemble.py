@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
@@ -48,15 +48,16 @@ def assemble(
     modules: Mapping[str, str],
     peers: tuple[int, ...],
 ) -> Trace:
-    rows = _in_order(_relevant(recording), recording.named)
-    homes = _homes(recording.passes)
+    rows = _in_order(_by_replica(_relevant(recording)), recording.named)
+    homes = _homes([done for done in recording.passes if not done.replica])
     index: dict[Row, int] = {}
     carried: dict[Row, tuple[int, ...]] = {}  # what a row that isn't shown passes on
     by_id: dict[str, int] = {}
     nodes: list[Node] = []
     merged: list[list[Row]] = []
     numbers: dict[Call, int] = {}
-    counts: Counter[tuple[int, str, str]] = Counter()
+    counts: Counter[tuple[Hashable, str, str]] = Counter()
+    before_replicas, replica = counts, 0
 
     def indices(producers: Iterable[Row]) -> tuple[int, ...]:
         found = ((index[p],) if p in index else carried.get(p, ()) for p in producers)
@@ -66,7 +67,11 @@ def assemble(
         call = row.call
         module = homes[call.within] if call.module is None else call.module
         if not row.name and call not in numbers:
-            key = call.within.micro_batch, module, call.op
+            if call.within.replica not in (0, replica):  # each starts from the same numbers
+                before_replicas = before_replicas if replica else counts
+                counts = before_replicas.copy()
+            replica = call.within.replica
+            key = call.within.batch, module, call.op
             numbers[call] = counts[key]
             counts[key] += 1
         if not row.shown:
@@ -127,6 +132,12 @@ def _relevant(recording: Recording) -> list[Row]:
     return list(filter(relevant, rows))
 
 
+def _by_replica(rows: list[Row]) -> list[Row]:
+    """Replicas run at the same time. This puts one's rows after another's."""
+    runs = groupby(rows, lambda row: row.call.within.replica > 0)
+    return [row for _, run in runs for row in sorted(run, key=lambda r: r.call.within.replica)]
+
+
 def _in_order(rows: list[Row], named: Mapping[str, Row]) -> list[Row]:
     """Puts each parameter and buffer just before its first reader; unread parameters go last."""
     order: dict[Row, None] = {}
@@ -144,7 +155,7 @@ def _homes(passes: list[Pass]) -> dict[Pass, str]:
     """
     homes = dict.fromkeys(passes, LOSS_MODULE)
     for done, following in pairwise(passes):
-        same_batch = done.micro_batch == following.micro_batch
+        same_batch = done.batch == following.batch
         if same_batch and (done.path or not done.outputs):
             homes[done] = ""
     return homes

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -18,7 +18,9 @@ from torch.overrides import TorchFunctionMode
 from ...measure.adapters.libraries import is_inner_op, is_library_frame
 from ...torch_api.callers import is_housekeeping
 from ...torch_api.dynamo import never_compile
-from ...torch_api.modes import opened, put_at_bottom, take_off
+from ...torch_api.modes import opened, put_at_bottom, stack_of_modes, take_off
+from ...torch_api.patches import Patch, around
+from ..libraries.library import Library, WholeOp
 from ..values import ATOMS, tensors_in
 
 _TENSOR_PROPERTIES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
@@ -91,6 +93,10 @@ class Op(NamedTuple):
         return not (by_shape or self.carries or self.uninitialised or self.name in _OVERWRITING)
 
 
+#: A library passes a tensor on as it is, or takes it to another device. The result is the same row.
+MOVED = Op("", False)
+
+
 @functools.lru_cache(maxsize=4096)
 def identify(func: Callable) -> Op | None:
     """None for a call that only asks about a tensor."""
@@ -123,18 +129,33 @@ class OpMode(TorchFunctionMode):
     the mode stack, where no `with` block can pop it by mistake.
     """
 
-    def __init__(self, handler: Callable[[Op, Callable, tuple, dict], Any]) -> None:
+    def __init__(
+        self, handler: Callable[[Op, Callable, tuple, dict], Any], libraries: Sequence[Library] = ()
+    ) -> None:
         super().__init__()
         self._handler: Callable[[Op, Callable, tuple, dict], Any] | None = handler
+        self._libraries, self._movers = libraries, sum((each.movers for each in libraries), ())
+        self._patches: list[Patch] = []
         self.armed = False
 
     def arm(self) -> None:
+        if not self.armed:
+            for whole in (whole for library in self._libraries for whole in library.whole_ops()):
+                wrapper = functools.partial(_as_one_op, whole)
+                self._patches.append(around(whole.owner, whole.attribute, wrapper))
         self.armed = True
         put_at_bottom(self)
+
+    def step_aside(self) -> None:
+        """Leaves the stack until it is next armed, while another mode does its work."""
+        take_off(self)
 
     def lift(self) -> None:
         self.armed = False
         take_off(self)
+        while self._patches:
+            self._patches[-1].retire()
+            self._patches.pop()
 
     def close(self) -> None:
         self._handler = None
@@ -154,7 +175,41 @@ class OpMode(TorchFunctionMode):
         op = identify(func)
         if op is None or is_housekeeping(op.name, sys._getframe(1)) or is_inner_op(types):
             return func(*args, **kwargs)
+        if self._movers and _caller_name().startswith(self._movers):
+            if op.name not in ("detach", "to") or not args:
+                return func(*args, **kwargs)
+            op = MOVED
         return self._handler(op, func, args, kwargs)
+
+
+def _as_one_op(whole: WholeOp, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    """Hands a call to each of this thread's op modes, which then see nothing of its inside."""
+    __tracebackhide__ = True
+    mode = next((m for m in stack_of_modes() if isinstance(m, OpMode) and m.armed), None)
+    if mode is None or mode._handler is None:
+        return function(*args, **kwargs)
+    try:
+        mode.step_aside()
+        return mode._handler(
+            Op(whole.name, False),
+            lambda *_: _as_one_op(whole, function, *args, **kwargs),
+            whole.operands(*args, **kwargs),
+            {},
+        )
+    finally:
+        if mode.armed:
+            put_at_bottom(mode)
+
+
+def _caller_name() -> str:
+    """The Python module that called the op under way. Of torch's own, only its layers count."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        name = str(frame.f_globals.get("__name__"))
+        if not name.startswith(("torch.", "scalewidget.")) or name.startswith("torch.nn.modules"):
+            return name
+        frame = frame.f_back
+    return ""
 
 
 _LIBRARIES = tuple(

@@ -85,7 +85,7 @@ class Recomputation:
             self._guard(match, op, op.written(args, output), sequence)
             return output
 
-        mode = OpMode(handle)
+        mode = OpMode(handle, self._tape.libraries)
         try:
             mode.arm()
             output = rerun.function(*args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -60,7 +60,7 @@ class Recorder:
         self._recomputation = Recomputation(self._tape, self._guard)
         self._recording = Recording(self._tape.rows, self._tape.named)
         self._scribe = Scribe(self._tape, self._recording, self._recomputation, self._guard, on_op)
-        self._mode = OpMode(self._scribe.run)
+        self._mode = OpMode(self._scribe.run, tree.libraries)
         self._frames: list[_Frame] = []
         self._thread = threading.get_ident()
         #: The life of the pass under way, or of the latest one in an explicit capture.
@@ -71,6 +71,8 @@ class Recorder:
         self._before_backward: tuple[int, Graph | None] = (0, None)
         self._published = (0, 0)
         self._error: Exception | None = None
+        #: The micro-batch of the next pass, if a library has named it.
+        self.part: Hashable = None
         self.closed = False
         self.explicit = explicit
 
@@ -148,7 +150,7 @@ class Recorder:
         if call.compiled or self.closed or (self.busy and threading.get_ident() != self._thread):
             return
         module, scribe, opaque = call.module, self._scribe, None
-        path, outer = self._tree.path_of(uncompiled(module)), (scribe.module, scribe.path)
+        path, outer = self._path_of(module), (scribe.module, scribe.path)
         if path is not None:
             scribe.module, scribe.path = module, path
             if outer[1] is None:
@@ -197,15 +199,20 @@ class Recorder:
         """Ends a backward pass. Takes the parameters' gradients so far, in the layout's order."""
         self._end_backward()
         self._raise_error()
-        self.add_parameters()
-        for name, gradient in zip(self._tree.layout.names, gradients, strict=True):
-            if gradient is not None and name in self._tape.named:
-                self._tape.named[name].bwd = [Gradient(self._meter.stats(gradient), scale)]
+        self.set_gradients(gradients, scale)
         self._recording.micro_batches += 1
         self._recording.scale = scale
         self._scribe.next_micro_batch()
         self._tape.forget_tensors()
         self._awaited = lambda: None
+
+    def set_gradients(
+        self, gradients: Sequence[Tensor | None], scale: Pending[float] | None
+    ) -> None:
+        self.add_parameters()
+        for name, gradient in zip(self._tree.layout.names, gradients, strict=True):
+            if gradient is not None and name in self._tape.named:
+                self._tape.named[name].bwd = [Gradient(self._meter.stats(gradient), scale)]
 
     def discard_backward(self) -> None:
         """Ends a backward pass that was another model's, though it ran through ops of ours."""
@@ -254,6 +261,9 @@ class Recorder:
         finally:
             self.spent += time.perf_counter() - start
 
+    def _path_of(self, module: nn.Module) -> str | None:
+        return self._tree.path_of(uncompiled(module))
+
     def _raise_error(self) -> None:
         if self._error is not None:
             raise self._error
@@ -268,7 +278,7 @@ class Recorder:
             self._tape.index_model()
             # When the last graph is freed, no backward can come, and the mode takes itself off.
             self._awaited = weakref.ref(awaited := Life(), remover(self._mode))
-        self._scribe.within = Pass(path, self._recording.micro_batches, self.explicit)
+        self._scribe.within = Pass(path, self._recording.micro_batches, self.explicit, self.part)
         self._recording.passes.append(self._scribe.within)
         self._life = Life(awaited)
         self._hooks.life = weakref.ref(self._life)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import NamedTuple
@@ -29,7 +30,16 @@ class Pass:
     micro_batch: int
     #: Asked for by the user, so kept whether or not it leads to a loss.
     explicit: bool = False
+    #: Names its micro-batch, if passes run ahead of their backward passes, as in a pipeline.
+    part: Hashable = None
+    #: Above 0 if it is the share of a pass that one of `nn.DataParallel`'s replicas ran.
+    replica: int = 0
     outputs: dict[str, Row] = field(default_factory=dict)
+
+    @property
+    def batch(self) -> Hashable:
+        """Ops are numbered afresh in each batch, and those with the same number are merged."""
+        return self.micro_batch if self.part is None else self.part
 
 
 @dataclass(slots=True, eq=False)

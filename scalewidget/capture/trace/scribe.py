@@ -16,7 +16,7 @@ from ...torch_api.unseen import shielded
 from ..loop.instrument import OpCall
 from ..values import named_tensors, tensors_in
 from .assemble import Recording
-from .ops import Op, calling_line, operands
+from .ops import MOVED, Op, calling_line, operands
 from .recompute import Recomputation
 from .rows import Call, Pass, Row
 from .tape import Tape
@@ -76,6 +76,10 @@ class Scribe:
     def run(self, op: Op, func: Callable, args: tuple, kwargs: dict) -> Any:
         """The op mode's handler."""
         __tracebackhide__ = True
+        if op is MOVED:
+            output = func(*args, **kwargs)
+            self._guard(self._tape.take_for, output, args[0])
+            return output
         op, producers = op.given(kwargs), None
         inputs = operands(
             (*args, *(v for k, v in kwargs.items() if k != "out")) if kwargs else args
@@ -122,7 +126,7 @@ class Scribe:
             # Between a pass and its backward, only what may lead to the loss is of interest.
             tape = self._tape
             if not any(
-                torch.is_grad_enabled() if tape.is_parameter(t) else tape.find(t) for t in floats
+                torch.is_grad_enabled() if tape.is_parameter(t) else tape.knows(t) for t in floats
             ):
                 return False
         return self._has_room()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from ...data.trace import LOSS_MODULE, Kind
 from ...measure import Meter, Pending, describe, is_measurable
+from ...measure.adapters import stored
 from ...measure.adapters.dtensor import SUMMAND
 from ...torch_api.autograd import grad_fn_of, is_checkpoint, sequence_of
 from ...torch_api.distributed import gave_summand, in_process_group, local_shard, ranks_holding
@@ -33,16 +35,20 @@ class _Live(NamedTuple):
 class Tape:
     def __init__(self, tree: ModelTree, meter: Meter, hooks: GradientHooks) -> None:
         self._tree, self._meter, self._hooks = tree, meter, hooks
+        self.libraries = tree.libraries
         self.rows: list[Row] = []
         #: Parameters and buffers, which have one row for the whole step.
         self.named: dict[str, Row] = {}
         #: The row whose op made each autograd node, by the node's sequence number.
         self.owners: dict[int, Row] = {}
+        #: Sequence numbers count within a thread, so another's nodes hold their rows, by this key.
+        self._node_key: object = None
         self._live: dict[int, _Live] = {}
         self._last_write: dict[int, _Live] = {}
         self._writes = 0
         self._parameter_written = False
-        self._parameters: dict[int, str] = {}
+        #: By id. Offloading frees a parameter in the middle of a pass, and its id is then reused.
+        self._parameters: dict[int, tuple[str, weakref.ref[Tensor]]] = {}
         #: By name. A rank measures its own shard, even while ops are given the gathered whole.
         self._shards: dict[str, Tensor] = {}
         self._buffers: dict[int, tuple[str, Tensor]] = {}
@@ -52,9 +58,9 @@ class Tape:
 
     def index_model(self) -> None:
         parameters = self._tree.parameters()
-        self._parameters = dict(zip(map(id, parameters), self._tree.layout.names, strict=True))
+        named = list(zip(self._tree.layout.names, parameters, strict=True))
+        self._parameters = {id(p): (name, weakref.ref(p)) for name, p in named}
         if in_process_group():
-            named = zip(self._tree.layout.names, parameters, strict=True)
             self._shards = {name: p for name, p in named if local_shard(p) is not None}
         if self._indexed is not self._tree.layout:
             self._indexed, self._buffers = self._tree.layout, self._tree.named_buffers()
@@ -65,13 +71,39 @@ class Tape:
         self._indexed = None
 
     def is_parameter(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, nn.Parameter) and id(tensor) in self._parameters
+        return isinstance(tensor, nn.Parameter) and bool(self._known_name(tensor))
 
     def find(self, tensor: Tensor) -> Row | None:
         live = self._live.get(id(tensor))
         if live is not None and live.tensor() is tensor:
             return live.row
-        return self.named.get(self._parameters.get(id(tensor), ""))
+        return self.named.get(self._known_name(tensor))
+
+    def knows(self, tensor: Tensor) -> bool:
+        """Whether it has a row, or was gathered from replicas' tensors that have."""
+        if self.find(tensor) is not None:
+            return True
+        node = None if self._node_key is None else grad_fn_of(tensor)
+        return node is not None and bool(self._upstream(node))
+
+    def take_for(self, copied: Tensor, original: Tensor) -> None:
+        """Has a copy that a library made share the original's row."""
+        row = self.find(original)
+        if row is not None and copied is not original and copied.dtype == original.dtype:
+            self._hook_late(row, original)
+            self._remember(copied, row)
+
+    def fork(self) -> Tape:
+        """A tape with the same rows and tensors, for another thread to write."""
+        tape = copy.copy(self)
+        tape.owners = {}
+        return tape
+
+    def adopt(self, nodes: Iterable[Any], fork: Tape) -> None:
+        """Takes the autograd nodes that were made on a fork's thread."""
+        self._node_key = id(self)
+        for node in nodes:
+            node.metadata[self._node_key] = fork.owners.get(sequence_of(node))
 
     def row_for(
         self, tensor: Tensor, at: Call, module: nn.Module | None, label: str = "", read: bool = True
@@ -89,7 +121,7 @@ class Tape:
         if self._shards and (row := self._behind_fsdp(tensor)) is not None:
             self._remember(tensor, row)
             return row
-        if buffer := self._buffers.get(id(tensor)):
+        if buffer := self._buffers.get(id(tensor)) or _loaded_buffer(tensor, at, module):
             row = self._named(buffer[0], "buffer", "input", tensor, at, read)
         elif label:
             row = self._new(Call("input", at.module, at.within), "input", tensor, label=label)
@@ -215,7 +247,8 @@ class Tape:
         if row.view and row.shown:
             live = self._live.get(id(source))
             if live is None:  # a parameter
-                row.fwd = None if self._parameter_written else row.producers[0].fwd
+                differs = self._parameter_written or id(source) in stored.known
+                row.fwd = None if differs else row.producers[0].fwd
             elif (live.version, live.writes) == (version_of(source), self._writes):
                 row.fwd = live.row.fwd
 
@@ -242,12 +275,18 @@ class Tape:
         return self.named[name]
 
     def _name(self, tensor: Tensor, at: Call, module: nn.Module | None) -> str:
-        """Sharded training swaps other tensors in for the parameters while a module runs."""
-        if id(tensor) not in self._parameters and module is not None:
+        """Sharding and offloading swap other tensors in for parameters while a module runs."""
+        layout = self._tree.layout
+        if not self._known_name(tensor) and module is not None:
             for name, parameter in module.named_parameters(prefix=at.module or ""):
-                if parameter is tensor and name in self._tree.layout.names:
-                    self._parameters[id(tensor)] = name
-        return self._parameters.get(id(tensor), "")
+                name = layout.first_names.get(name, name)
+                if parameter is tensor and name in layout.names:
+                    self._parameters[id(tensor)] = name, weakref.ref(tensor)
+        return self._known_name(tensor)
+
+    def _known_name(self, tensor: Tensor) -> str:
+        known = self._parameters.get(id(tensor))
+        return known[0] if known is not None and known[1]() is tensor else ""
 
     def _behind_fsdp(self, tensor: Tensor) -> Row | None:
         """FSDP passes a module's inputs through an identity function, to hear of backward."""
@@ -275,8 +314,17 @@ class Tape:
 
     def locate(self, node: Any) -> Row | None:
         """The row that an autograd node belongs to."""
-        leaf = leaf_of(node)
-        return self.owners.get(sequence_of(node)) if leaf is None else self.find(leaf)
+        if (leaf := leaf_of(node)) is not None:
+            return self.find(leaf)
+        if self._node_key is not None and self._node_key in node.metadata:
+            return node.metadata[self._node_key]
+        return self.owners.get(sequence_of(node))
+
+
+def _loaded_buffer(tensor: Tensor, at: Call, module: nn.Module | None) -> tuple[str, Tensor] | None:
+    """One that offloading has swapped in for the time that its module runs."""
+    buffers = () if module is None else module.named_buffers(at.module or "", recurse=False)
+    return next((named for named in buffers if named[1] is tensor), None)
 
 
 def _memory(tensor: Tensor) -> Tensor:

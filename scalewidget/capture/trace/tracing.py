@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor, nn
+
+from ...measure import Pending
 from ...torch_api.features import can_record_ops
 from ...torch_api.intercept import Call
 from ..loop.instrument import Context, Instrument, subscribers
 from ..loop.step import MAX_MICRO_BATCHES, Backward, Pass, Step, Update
-from .recorder import Recorder
+from .replicas import ReplicatingRecorder as Recorder
 
 #: How often a step's recording starts again because its passes were thrown away.
 MAX_RESTARTS = 8
-NO_STEP = (
-    "Backward keeps running with no optimizer step. If the loop updates the weights itself, "
-    "call .step() after each update."
-)
+NO_STEP = "Recording has paused until this step ends, by an optimizer or by a call of .step()."
 
 
 class Tracing(Instrument):
@@ -58,8 +59,15 @@ class Tracing(Instrument):
         if recorder is None or not self._sees_ops:
             self.pause()
         else:
-            pass_.recorded = True
+            pass_.recorded, recorder.part = True, pass_.part
             recorder.enter(call)
+
+    def replicated(
+        self, step: Step, module: nn.Module, replica: nn.Module, path: str, begins: bool
+    ) -> None:
+        """`begins`: a training pass of the copy is about to run, with no other pass around it."""
+        if self.follows_modules or (begins and self._due(step) and self._sees_ops):
+            self.start(step).replicated(module, replica, path)
 
     def pass_ended(self, step: Step, pass_: Pass, output: Any) -> None:
         if self.recorder is None:
@@ -93,6 +101,12 @@ class Tracing(Instrument):
                 recorder.notice(NO_STEP)
                 self._show(step.number)
             self._restart(step)
+
+    def gradients_reduced(
+        self, step: Step, gradients: Sequence[Tensor | None], scale: Pending[float] | None
+    ) -> None:
+        if self.recorder is not None:
+            self.recorder.set_gradients(gradients, scale)
 
     def passes_closing(self, step: Step) -> None:
         step.missed = self._exhausted(step) and self.context.budget.due(step.number)

@@ -17,7 +17,7 @@ from ...torch_api.tensors import is_fake_tensor, is_transformed, overrides_dispa
 from ...torch_api.unseen import no_torch_function, unobserved
 from ..memory import PLAIN, is_backed
 from ..results import Unmeasured
-from . import dtensor, encoded, layouts, subclasses
+from . import dtensor, encoded, layouts, stored, subclasses
 from .libraries import unwrap
 from .parts import FREED, Elements
 
@@ -33,6 +33,7 @@ __all__ = [
 
 #: Each gives None for a tensor that is not of its kind. The first to give anything else decides.
 _ADAPTERS: tuple[Callable[[Tensor], Elements | Unmeasured | None], ...] = (
+    stored.elements,
     dtensor.elements,
     subclasses.elements,
     layouts.elements,
@@ -44,7 +45,12 @@ def is_measurable(tensor: Tensor) -> bool:
     """Whether the tensor holds real or complex numbers, as opposed to indices or flags."""
     with no_torch_function():
         dtype = tensor.dtype
-    return dtype.is_floating_point or dtype.is_complex or dtype in _QUANTISED
+    return (
+        dtype.is_floating_point
+        or dtype.is_complex
+        or dtype in _QUANTISED
+        or id(tensor) in stored.known
+    )
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -61,6 +67,8 @@ def is_readable(tensor: Tensor) -> bool:
 def describe(tensor: Tensor) -> tuple[tuple[int, ...], str]:
     """The shape and the dtype's name. A ragged or symbolic dimension is -1."""
     with no_torch_function():
+        if (storage := stored.storage_of(tensor)) is not None:
+            return storage.shape(tensor), storage.dtype(tensor)
         encoding = encoded.encoding_of(tensor)
         dtype = encoding.dtype if encoding else str(tensor.dtype).removeprefix("torch.")
         try:
@@ -95,7 +103,7 @@ def elements(tensor: Tensor, *, any_dtype: bool = False) -> Elements | Unmeasure
         return Unmeasured("Inside a torch.func transform, where values can't be read.")
     if overrides_dispatch(tensor) and is_fake_tensor(tensor):
         return Unmeasured("A fake tensor has no values.")
-    if tensor.is_meta:
+    if tensor.is_meta and id(tensor) not in stored.known:
         return Unmeasured("A meta tensor has no values.")
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return Unmeasured("A CUDA graph is being recorded, so there are no values yet.")

@@ -1,0 +1,20 @@
+"""One file for each library that trains a model, or stores its weights, in a way of its own.
+
+No other code knows of these libraries, and none of them is ever imported from here.
+"""
+
+from __future__ import annotations
+
+import sys
+
+from .accelerate import Accelerate
+from .bitsandbytes import BitsAndBytes
+from .deepspeed import DeepSpeed
+from .library import Library
+from .pipelining import Pipelining
+
+LIBRARIES: list[Library] = [Accelerate(), BitsAndBytes(), DeepSpeed(), Pipelining()]
+
+
+def loaded() -> list[Library]:
+    return [library for library in LIBRARIES if library.package in sys.modules]
