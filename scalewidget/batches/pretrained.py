@@ -30,8 +30,10 @@ def load_pretrained(name: str, dtype: str, device: str, batch_size: int) -> Pret
         raise ValueError(f"The device {device!r} can't be used: {_brief(error)}.") from error
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        # transformers renamed the keyword, and the config's attribute with it, in 4.56.
+        typed = {"dtype" if hasattr(config, "dtype") else "torch_dtype": dtype}
         model, report = _model_class(config).from_pretrained(
-            name, config=config, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            name, config=config, trust_remote_code=False, output_loading_info=True, **typed
         )
     except Exception as error:  # the hub's client and each file reader raise their own classes
         raise ValueError(

@@ -38,6 +38,10 @@ def test_hugging_face_trainer(tmp_path, checkpointing):
     tracker, trainer = Tracker(model), Trainer(model, arguments, train_dataset=data)
     trainer.train()
     logs = trainer.state.log_history[:4]
+    rates = [log["learning_rate"] for log in logs]
+    if rates[-1] == 0:  # older releases log the rate of the step to come
+        for log, rate in zip(logs, [arguments.learning_rate, *rates], strict=False):
+            log["learning_rate"] = rate
     for ours, theirs in {
         "loss": "loss",
         "grad_norm_unclipped": "grad_norm",

@@ -15,7 +15,7 @@ NAME = "distilbert/distilgpt2"
 
 @pytest.fixture(scope="module")
 def stock():
-    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float16)
+    return AutoModelForCausalLM.from_pretrained(NAME).half()
 
 
 @pytest.fixture
