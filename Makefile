@@ -48,7 +48,7 @@ test-interrupts: $(ENV)
 
 # Install the wheel beside other releases of torch, and test it there. Needs micromamba, and 20 GB
 # in STACKS_FOLDER. The table of stacks is in tests/install/stacks.py; STACKS="oldest colab" picks.
-test-stacks: programs $(ENV) $(XLNSTORCH) $(MODULES)
+test-stacks: programs $(ENV) $(XLNSTORCH)
 	PYTEST_FLAGS='$(PYTEST_FLAGS)' $(BIN)/python -m tests.install.stacks --folder $(STACKS_FOLDER) $(STACKS)
 
 # Check every model of the zoo, and print a table. `make test` checks a sample.

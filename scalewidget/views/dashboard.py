@@ -79,7 +79,11 @@ class Dashboard(anywidget.AnyWidget):
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict, dict] | None:
         self._assets = shared_assets()
-        bundle = super()._repr_mimebundle_(**kwargs)
+        if hasattr(super(), "_repr_mimebundle_"):
+            bundle = super()._repr_mimebundle_(**kwargs)
+        else:  # ipywidgets 7, with an early anywidget 0.9
+            view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+            bundle = {"application/vnd.jupyter.widget-view+json": view}, {}
         if bundle is not None:
             bundle[0].update(self._summary())
         return bundle

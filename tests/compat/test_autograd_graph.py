@@ -9,6 +9,8 @@ import torch
 
 from scalewidget import make_autograd_graph
 
+from ..marks import needs_saved_tensors
+
 
 def drawn(dot):
     """Each node's lines of text and fill colour, and the edges between their first lines."""
@@ -77,6 +79,7 @@ def test_nested_roots_each_get_an_output():
     assert {a for a, b in edges if b == "output"} == {"ExpBackward0", "SinBackward0", "x"}
 
 
+@needs_saved_tensors
 def test_saved_values_before_and_after_backward():
     loss = (torch.ones(4, 5, requires_grad=True) ** 3).sum()
 

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-import unit_scaling.transforms as original
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -80,6 +79,8 @@ def assert_same_metrics(row, data):
 
 @pytest.mark.filterwarnings("ignore:std")
 def test_every_tensor_and_the_pruning_match_unit_scaling():
+    import unit_scaling.transforms as original
+
     model = Net()
     theirs = original.track_scales(copy.deepcopy(model))
     theirs(*batch())[1].backward()
@@ -103,6 +104,8 @@ def test_every_tensor_and_the_pruning_match_unit_scaling():
 
 @pytest.mark.filterwarnings("ignore")
 def test_distilgpt2_parameters_match_unit_scaling():
+    import unit_scaling.transforms as original
+
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     model.loss_type = "ForCausalLM"
     ids = torch.tensor([[464, 5046, 286, 790, 11192, 273, 6067, 13]])

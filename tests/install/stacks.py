@@ -47,7 +47,11 @@ COLAB = """
     traitlets==5.7.1 transformers==5.15.0
 """
 #: The tests of all that uses a dependency besides torch, and needs no browser.
-WIDER = f"{Stack('').tests} tests/batches tests/data tests/views tests/test_bad_input.py"
+WIDER = f"""
+    {Stack("").tests} tests/torch_api tests/batches tests/data tests/test_bad_input.py
+    tests/views --ignore=tests/views/test_agreement.py --ignore=tests/views/test_decoder.py
+    tests/compat -k "not match_unit_scaling"
+"""
 
 STACKS = {
     "oldest": Stack("python=3.10 pytorch=2.6.*=cpu_generic* numpy=1.23", floors(), tests=WIDER),
@@ -98,8 +102,7 @@ def prepare(scratch):
         shutil.copytree(ROOT / name, scratch / name)
     for name in ("conftest.py", "pyproject.toml"):
         shutil.copy(ROOT / name, scratch)
-    for name in (".venv", "js", "node_modules"):  # for unpacked libraries, and the views' decoder
-        (scratch / name).symlink_to(ROOT / name)
+    (scratch / ".venv").symlink_to(ROOT / ".venv")  # where the Makefile unpacks xlnstorch
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", scratch, ROOT)
     return next(scratch.glob("*.whl"))
 
@@ -142,7 +145,7 @@ def describe(python):
 
 def run_tests(stack, python, scratch):
     flags = shlex.split(os.environ.get("PYTEST_FLAGS", ""))
-    command = [python, "-m", "pytest", "-q", *stack.tests.split(), *flags]
+    command = [python, "-m", "pytest", "-q", *shlex.split(stack.tests), *flags]
     if subprocess.run(command, cwd=scratch, env=_environment(python)).returncode:
         raise Failed("tests failed: see above")
 
