@@ -27,7 +27,11 @@ class Stack(NamedTuple):
     pypi: str = ""
     #: What the tests need besides. It is installed after the wheel, and may replace nothing.
     tools: str = "accelerate lightning peft tensorboard xlns==1.0.5"
-    tests: str = "tests/capture tests/measure tests/diagnose tests/runs"
+    #: pytest's arguments. TRL's trainers need the newest transformers, so `make test` has them.
+    tests: str = """
+        tests/capture tests/measure tests/diagnose tests/runs
+        --deselect tests/capture/test_losses.py::test_trl_trainers
+    """
 
 
 def floors():
@@ -55,7 +59,7 @@ WIDER = f"""
 
 STACKS = {
     "oldest": Stack("python=3.10 pytorch=2.6.*=cpu_generic* numpy=1.23", floors(), tests=WIDER),
-    "2.9": Stack("python=3.12 pytorch=2.9.*=cpu_generic*", "transformers==4.57.*"),
+    "2.9": Stack("python=3.12 pytorch=2.9.*=cpu_generic*", "transformers==4.57.* datasets==4.*"),
     "colab": Stack("python=3.13", COLAB, tests=WIDER),
     "2.12": Stack("python=3.11 pytorch=2.12.*=cpu*"),
     "newest": Stack("python=3.11", "--upgrade torch"),
