@@ -168,7 +168,9 @@ def _environment(program):
     """The program's own environment comes first, and no other Python's packages are seen."""
     folders = [os.path.dirname(program), os.environ["PATH"]]
     path = os.pathsep.join(filter(None, folders))
-    return {**os.environ, "PATH": path, "PYTHONPATH": "", "PYTHONNOUSERSITE": "1"}
+    # The installs compile nothing, so bytecode must be kept as the tests import it.
+    cleared = dict.fromkeys(("PYTHONPATH", "PYTHONDONTWRITEBYTECODE"), "")
+    return {**os.environ, **cleared, "PATH": path, "PYTHONNOUSERSITE": "1"}
 
 
 if __name__ == "__main__":
