@@ -17,7 +17,7 @@ from ..measure.adapters import stored
 from ..measure.adapters.libraries import shown_name
 from ..torch_api.distributed import is_fully_sharded, shards_behind
 from ..torch_api.dynamo import uncompiled
-from ..torch_api.modules import members, scan_modules
+from ..torch_api.modules import ModuleScan, members
 from ..torch_api.replicas import replica_devices
 from . import libraries
 from .libraries.library import Library
@@ -66,6 +66,7 @@ class ModelTree:
         self.libraries: list[Library] = []
         #: Under pipeline parallelism, this rank's place in its pipeline.
         self.stage = 0
+        self._scan = ModuleScan()
         self._shape: list[object] | None = None
         self._positions: list[int] = []
         self.parameters()
@@ -84,13 +85,13 @@ class ModelTree:
         if root is None:
             self.layout = Layout(())
             return []
-        slots, shape, self.compiled_in_place = scan_modules(root)
+        slots, shape, self.compiled_in_place = self._scan(root)
         if shape != self._shape:
             self._shape = None  # so that an interrupted indexing is done again
             self._index(root, slots)
             self._survey(slots)
             self._shape = shape
-        return [slots[i] for i in self._positions]
+        return list(map(slots.__getitem__, self._positions))
 
     def look_again(self) -> None:
         """Also notices what each step doesn't: parameters moved or sharded in place."""

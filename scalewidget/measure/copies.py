@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ..torch_api.unseen import plain_ops
-from .adapters import elements
+from .adapters import elements, encoded, stored
 from .chunks import NATIVE, flattened, memory_order, split
+from .memory import span_of
 from .meter import Meter
 from .norms import NormSums
 from .results import Norms, Pending, Unmeasured
@@ -112,6 +113,8 @@ def _values(param: Tensor | None) -> Tensor | None:
     """The weight as one real tensor whose elements keep their places across a step, or None."""
     if param is None or param.is_nested or param.layout != torch.strided:
         return None
+    if not (encoded.known or stored.known) and span_of(param):
+        return param.detach()
     try:
         found = elements(param)
     except RuntimeError:

@@ -27,7 +27,7 @@ Span = tuple[int, int, int]
 PLAIN = frozenset({Tensor, Parameter})
 _KINDS = {dtype: kind for kind, dtype in enumerate(NATIVE)}
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}
-_on_cpu, _bytes = attrgetter("is_cpu"), attrgetter("nbytes")
+_on_cpu, _bytes, _dtype = map(attrgetter, ("is_cpu", "nbytes", "dtype"))
 
 
 def is_backed(tensor: Tensor) -> bool:
@@ -68,8 +68,11 @@ def span_of(tensor: Tensor, any_device: bool = False) -> Span | None:
         if not (tensor.is_cpu or any_device) or tensor.is_nested or tensor.is_neg():
             return None
         kind, address = _KINDS[tensor.dtype], address_of(tensor)
-        if address and (tensor.is_contiguous() or _is_permuted(tensor)) and is_backed(tensor):
-            return address, tensor.numel(), kind
+        if address and (tensor.is_contiguous() or _is_permuted(tensor)):
+            storage = tensor.untyped_storage()
+            whole = not tensor.storage_offset() and tensor.nbytes <= storage.nbytes()
+            if (whole and storage.resizable()) or is_backed(tensor):
+                return address, tensor.numel(), kind
     except (KeyError, RuntimeError):  # another dtype, or a kind of tensor that has no storage
         pass
     return None
@@ -92,7 +95,7 @@ def whole_spans(tensors: Sequence[Any]) -> tuple[list[int], list[int], list[int]
             and all(map(UntypedStorage.resizable, storages))
             and all(map(le, map(_bytes, tensors), map(UntypedStorage.nbytes, storages)))
         ):
-            kinds = [_KINDS[tensor.dtype] for tensor in tensors]
+            kinds = list(map(_KINDS.__getitem__, map(_dtype, tensors)))
             return addresses, list(map(Tensor.numel, tensors)), kinds
     except (KeyError, RuntimeError):
         pass

@@ -10,7 +10,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
+from itertools import repeat
+from operator import is_, itemgetter
 from typing import Any
 
 import numpy as np
@@ -46,20 +47,18 @@ class Meter:
                 found = elements(tensor)
                 if isinstance(found, Unmeasured):
                     return Pending(found)
-                for chunk, repeat in found.chunks():
+                for chunk, times in found.chunks():
                     parts.append(_first_answer(self._backends, "stats", chunk))
-                    repeats.append(repeat)
+                    repeats.append(times)
             except RuntimeError as error:
                 return Pending(Unmeasured.after(error))
         return self._transfers.combine(parts, partial(_merged, repeats, found.implicit_zeros))
 
     def norms(self, tensors: Sequence[Tensor | None]) -> Pending[Norms]:
         """The L2 norm of each that isn't None."""
-        left = {i: tensor for i, tensor in enumerate(tensors) if tensor is not None}
-        if encoded.known:
-            left = {i: encoded.real(tensor) for i, tensor in left.items()}
-        if stored.known:
-            left = {i: stored.for_norm(tensor) for i, tensor in left.items()}
+        left: dict[int, Any] = dict(enumerate(tensors))
+        if encoded.known or stored.known or any(map(is_, tensors, repeat(None))):
+            left = {i: stored.for_norm(encoded.real(t)) for i, t in left.items() if t is not None}
         groups = []
         with no_torch_function():
             for backend in self._whole:

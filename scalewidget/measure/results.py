@@ -30,7 +30,7 @@ class Unmeasured:
         return cls(f"torch could not read it: {cause[:120]}.")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Norms:
     """One L2 norm for each tensor of a list. As an item, a norm that is missing is None."""
 

@@ -16,6 +16,7 @@ from ..torch_api.unseen import plain_ops
 from .results import Pending
 
 T = TypeVar("T")
+_READY = Pending(True)
 
 
 class Parcel(Generic[T]):
@@ -44,7 +45,7 @@ class Transfers:
 
     def marker(self) -> Pending[bool]:
         """Is ready once all that has been asked for so far is."""
-        return self._later((), lambda _: True) if self._waiting else Pending(True)
+        return self._later((), lambda _: True) if self._waiting else _READY
 
     def _later(self, parts: Sequence[Any], finish: Callable[[list[Any]], T]) -> Pending[T]:
         pending: Pending[T] = Pending()

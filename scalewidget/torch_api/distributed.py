@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from .features import Loss, lose
 
+_IS_BUILT = torch.distributed.is_available()
+
 
 def in_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
+    return _IS_BUILT and torch.distributed.is_initialized()
 
 
 def local_shard(tensor: Tensor) -> Tensor | None:

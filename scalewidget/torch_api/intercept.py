@@ -24,7 +24,8 @@ from torch.optim.optimizer import (
 
 from .dynamo import MODULE_CALL, eager, in_compiled_region, never_compile, uncompiled
 from .features import find
-from .patches import Patch, is_torchs_own, lasting
+from .modes import count_modes
+from .patches import Patch, all_on_top, is_torchs_own, lasting
 from .replicas import wrap_data_parallel
 from .undo import Undo
 
@@ -179,9 +180,8 @@ def _module_call(patch: Patch) -> Callable:
         patch = _our_patch
         if patch.retired:
             return patch.bypass()(module, *args, **kwargs)
-        key = id(uncompiled(module))
         for watcher in state.watchers:
-            if key in watcher.listening:
+            if watcher.listening and (key := id(uncompiled(module))) in watcher.listening:
                 break
         else:
             return patch.original(module, *args, **kwargs)
@@ -212,7 +212,7 @@ def _tensor_backward(patch: Patch) -> Callable:
         __tracebackhide__ = True
         if patch.retired:
             return patch.bypass()(*args, **kwargs)
-        for watcher in _active_here():
+        for watcher in _active_here() if count_modes() else ():
             watcher.pause()
         return patch.original(*args, **kwargs)
 
@@ -273,8 +273,9 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple
         callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         _stepping = next(f.f_code for f in callers if f.f_globals["__package__"] != __package__)
     state.steps += 1
-    for at, patch in enumerate(state.patches):
-        state.patches[at] = patch.renewed()
+    if not all_on_top(state.patches):
+        for at, patch in enumerate(state.patches):
+            state.patches[at] = patch.renewed()
     given = args[1] if len(args) > 1 else kwargs.get("closure")
     closure = first = given if callable(given) else None
     for watcher in _active():

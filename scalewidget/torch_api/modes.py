@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from .features import Loss, can_record_ops, find, need
 
-_size = need("_C._len_torch_function_stack", Loss.OPS, int)
+count_modes = need("_C._len_torch_function_stack", Loss.OPS, int)
 _pop = need("_C._pop_torch_function_stack", Loss.OPS, int)
 _push = need("_C._push_on_torch_function_stack", Loss.OPS, int)
 _modes = need("overrides._get_current_function_mode_stack", Loss.OPS, list)
@@ -28,7 +28,7 @@ _redispatch = find("overrides.redispatch_function")
 
 def _popping_all() -> Iterator[Any]:
     """The modes from the top down. The stack is neither read nor changed until this is iterated."""
-    counts = starmap(_size, [()])
+    counts = starmap(count_modes, [()])
     return starmap(_pop, chain.from_iterable(map(repeat, [()], counts)))
 
 
@@ -59,7 +59,7 @@ def remover(mode: TorchFunctionMode) -> Callable[[object], object]:
 
 
 def take_off(mode: TorchFunctionMode) -> None:
-    if _size():
+    if count_modes():
         remover(mode)(None)
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
-from operator import attrgetter
+import weakref
+from collections.abc import Callable, MutableMapping
+from itertools import chain, repeat
+from operator import attrgetter, is_, methodcaller
 from typing import Any
 
 from torch import Tensor, nn
@@ -27,6 +29,7 @@ def _named_children(module: nn.Module) -> dict[str, Any]:
 
 _parameters = attrgetter("_parameters") if hasattr(_SAMPLE, "_parameters") else _named_parameters
 _children = attrgetter("_modules") if hasattr(_SAMPLE, "_modules") else _named_children
+_keys, _values = methodcaller("keys"), methodcaller("values")
 
 
 def members(module: nn.Module) -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
@@ -35,28 +38,39 @@ def members(module: nn.Module) -> tuple[list[tuple[str, Any]], list[tuple[str, A
     return parameters, [(name, m) for name, m in _children(module).items() if m is not None]
 
 
-def scan_modules(root: nn.Module) -> tuple[list[Any], list[object], bool]:
-    """Every parameter slot, a value that changes whenever a name or a tie does, and whether
-    `compile()` was called on any module."""
-    modules: list[Any] = [root]
-    slots: list[Any] = []
-    shape: list[object] = []
-    seen, compiled = {id(root), id(None)}, False
-    for module in modules:
-        compiled = compiled or getattr(module, COMPILED_CALL, None) is not None
-        if parameters := _parameters(module):
-            shape += parameters.keys()
-            slots += parameters.values()
-        if children := _children(module):
-            for name, child in children.items():
-                shape += (name, key := id(child))
-                if key not in seen:
-                    seen.add(key)
-                    modules.append(child)
-    if shards := shards_behind(modules):
-        slots = [shards.get(id(slot), slot) for slot in slots]
-    shape += map(id, slots)
-    return slots, shape, compiled
+class ModuleScan:
+    """Looks over a model at each step. While no module comes or goes, that runs no Python loop."""
+
+    def __init__(self) -> None:
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._children: list[object] | None = None
+
+    def __call__(self, root: nn.Module) -> tuple[list[Any], list[object], bool]:
+        """Every parameter slot, a value that changes whenever a name or a tie does, and whether
+        `compile()` was called on any module."""
+        modules: list[Any] = list(map(weakref.ref.__call__, self._modules))
+        if (
+            any(map(is_, modules, repeat(None)))
+            or _contents(modules, _children)[1] != self._children
+        ):
+            modules = list(root.modules())
+            self._children = None  # so that an interrupt here leaves the scan to be done again
+            self._modules = list(map(weakref.ref, modules))
+            self._children = _contents(modules, _children)[1]
+        slots, shape = _contents(modules, _parameters)
+        if shards := shards_behind(modules):
+            slots = [shards.get(id(slot), slot) for slot in slots]
+            shape[-1] = list(map(id, slots))
+        compiled = any(map(getattr, modules, repeat(COMPILED_CALL), repeat(None)))
+        return slots, [self._children, *shape], compiled
+
+
+def _contents(modules: list[nn.Module], table_of: Callable) -> tuple[list[Any], list[object]]:
+    """All that one table of each module holds, and what changes if a name or a value there does."""
+    tables = list(map(table_of, modules))
+    values = list(chain.from_iterable(map(_values, tables)))
+    names = list(chain.from_iterable(map(_keys, tables)))
+    return values, [list(map(len, tables)), names, list(map(id, values))]
 
 
 def own_buffers(module: nn.Module) -> MutableMapping[str, Tensor | None]:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from itertools import starmap
+from operator import attrgetter, is_
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +66,12 @@ class Patch:
                 return
             setattr(self._owner, self._name, patch.original)
             module_call_changed()
+
+
+def all_on_top(patches: list[Patch]) -> bool:
+    """This is asked at every step, so it runs no Python loop."""
+    tops = starmap(getattr, map(attrgetter("_owner", "_name"), patches))
+    return all(map(is_, tops, map(attrgetter("_wrapper"), patches)))
 
 
 def around(owner: Any, name: str, wrapper: Callable) -> Patch:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +67,11 @@ def version_of(tensor: Tensor) -> int | None:
     if not _has_version:
         return next(_guessed_versions)
     return None if tensor.is_inference() else tensor._version
+
+
+def versions_of(tensors: Iterable[Any]) -> Iterator[Any]:
+    """As `version_of`, with no Python call for each. For gradients, which always count."""
+    return map(attrgetter("_version") if _has_version else version_of, tensors)
 
 
 def storage_of(tensor: Tensor) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 
 import numpy as np
 from torch import Tensor
@@ -42,13 +43,12 @@ class GradientNorms(Instrument):
             cleared = all(g is None for g in gradients) or (norms.ready and _all_zero(norms.value))
             received += filter(None, [step.unclipped if cleared else Scaled(norms)])
             return
-        held: list[Tensor | None] = [None] * len(parameters)
-        for indices, _ in update.groups:
-            for i in indices:
-                held[i] = parameters[i].grad
+        gradients, held = gradients_of(parameters), set().union(*map(itemgetter(0), update.groups))
+        if len(held) < len(parameters):
+            gradients = [gradient if i in held else None for i, gradient in enumerate(gradients)]
         # A scaler hands a fused optimizer its scale, and leaves the unscaling to it.
         scale = vars(update.optimizer).get("grad_scale")
-        norms = self.meter.norms(gradients_of(parameters, held))
+        norms = self.meter.norms(gradients)
         received.append(Scaled(norms, None if scale is None else self.meter.scalar(scale)))
 
     def reset(self, step: Step) -> None:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from operator import attrgetter, is_not
 
 from torch import Tensor
 
 from ...torch_api.distributed import in_process_group
-from ...torch_api.tensors import version_of
+from ...torch_api.tensors import versions_of
 from .instrument import Context
 
-_Signature = list[tuple[int, int | None] | None]
+_Signature = list[int]
+_grad, _exists = attrgetter("grad"), partial(is_not, None)
 
 
 class GradientWatch:
@@ -23,7 +26,7 @@ class GradientWatch:
 
     def begin(self, parameters: Sequence[Tensor], after_another: bool) -> bool:
         """Returns whether the step's earlier backward passes have left nothing for an optimizer."""
-        gradients = [parameter.grad for parameter in parameters]
+        gradients = list(map(_grad, parameters))
         self._before = _signature(gradients)
         if not after_another:
             return False
@@ -31,7 +34,7 @@ class GradientWatch:
             return not in_process_group() and not self._tree.untracked
         if self._before == self._left:
             return False
-        if not any(self._before):
+        if not any(map(_exists, gradients)):
             return True
         norms = self._meter.norms(gradients)
         return norms.ready and not norms.value.reason and not norms.value.values.max() > 0
@@ -47,4 +50,4 @@ class GradientWatch:
 
 
 def _signature(gradients: Sequence[Tensor | None]) -> _Signature:
-    return [None if g is None else (id(g), version_of(g)) for g in gradients]
+    return [*map(id, gradients), *versions_of(filter(_exists, gradients))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Callable
 
 #: The share of step time that tracking aims to stay inside.
 BUDGET = 0.02
@@ -22,7 +23,8 @@ class Budget:
         self.spent = 0.0
         #: Whether the coming step must be captured, whatever that costs.
         self.urgent = False
-        self._since = time.perf_counter()
+        #: The clock from which on the handler under way has not been counted yet.
+        self.since = time.perf_counter()
         self._step_time = _Average()
         self._step_cost = _Average()
         self._capture_cost = 0.0
@@ -56,13 +58,11 @@ class Budget:
     def _capture_extra(self) -> float:
         return max(self._capture_cost - self._step_cost.value, 0.0)
 
-    def start(self) -> None:
-        """The time from here to `stop` is ours."""
-        self._since = time.perf_counter()
-
-    def stop(self) -> None:
-        since, self._since = self._since, time.perf_counter()
-        self.spent += self._since - since
+    def leave_out(self, work: Callable[[], None]) -> None:
+        """Does work that is not ours to pay for, in the middle of a handler."""
+        self.spent += time.perf_counter() - self.since
+        work()
+        self.since = time.perf_counter()
 
     def due(self, step: int) -> bool:
         if self.urgent:
@@ -81,8 +81,8 @@ class Budget:
         On an `asynchronous` device our kernels run after our handlers have returned, so there a
         capture is also charged with all the time by which it outlasted a usual step.
         """
-        self.stop()
-        cost, self.spent = self.spent, 0.0
+        since, self.since = self.since, time.perf_counter()
+        cost, self.spent = self.spent + self.since - since, 0.0
         if captured and asynchronous and self._step_cost.value:
             cost = max(cost, elapsed - self._step_time.value)
         users = max(elapsed - cost, 0.0)

@@ -45,8 +45,10 @@ class Context:
     def add(self, *records: Record) -> None:
         """Adds records to the run, but for notices that it already has."""
         known = self.data.notices
-        if new := [r for r in records if not (isinstance(r, Notice) and r.key in known)]:
-            self.data.add(*new)
+        if Notice in map(type, records):
+            records = tuple(r for r in records if not (isinstance(r, Notice) and r.key in known))
+        if records:
+            self.data.add(*records)
 
     def derived_from(self, trace: Trace) -> list[Record]:
         return [record for each in self.instruments for record in each.traced(trace)]

@@ -20,8 +20,10 @@ HOOKS = [name for name, value in vars(Instrument).items() if callable(value) and
 class Machine:
     def __init__(self, instruments: Sequence[Instrument], last_step: int = 0) -> None:
         self._hooks = {hook: subscribers(instruments, hook) for hook in HOOKS}
-        #: The resting phase, then each phase that is open inside it.
+        self._table = {e: (*t, getattr(self, f"_on_{e}")) for e, t in TRANSITIONS.items()}
+        #: The resting phase, then each phase that is open inside it. The last is `phase`.
         self._phases: list[Phase] = ["idle"]
+        self.phase: Phase = "idle"
         self.coming = Step(last_step + 1)
         self.current: Step | None = None
         #: Whichever of these is under way.
@@ -30,33 +32,31 @@ class Machine:
         self._passes = 0
 
     @property
-    def phase(self) -> Phase:
-        return self._phases[-1]
-
-    @property
     def latest_step(self) -> int:
         """The step of the latest training pass."""
         return self.coming.number - (not (self.coming.started or self.coming.micro_batches))
 
     def send(self, event: Event, *facts: Any) -> None:
-        sources, opens, closes, rests = TRANSITIONS[event]
-        if self._phases[-1] not in sources:
+        sources, opens, closes, rests, act = self._table[event]
+        if self.phase not in sources:
             return
         try:
-            if closes:
-                self._phases.pop()
+            phases = self._phases
             if opens:
-                self._phases.append(opens)
+                phases.append(opens)
+            elif closes:
+                del phases[-1]
             if rests:
-                self._phases[0] = rests
-            getattr(self, f"_on_{event}")(*facts)
+                phases[0] = rests
+            self.phase = phases[-1]
+            act(*facts)
         except BaseException:
             self.reset()
             raise
 
     def reset(self) -> None:
         """Drops whatever is under way. Finished micro-batches count until their gradients go."""
-        self._phases = ["idle"]
+        self._phases, self.phase = ["idle"], "idle"
         self.backward = self.update = None
         self._tell("reset", self.coming)
 
@@ -106,6 +106,7 @@ class Machine:
         self._tell("backward_ended", step, backward)
         if backward.updated:
             self._phases[0] = "idle"
+            self.phase = self._phases[-1]
             update = Update(backward.layout, backward.parameters, in_backward=True)
             self._close_passes(update)
             self._finish(update)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from ...data.records import Scalar
+from ...data.run_data import Record
 from ...measure import Pending
 from .instrument import Context, Instrument
 from .step import Backward, Step, Update
@@ -23,7 +22,7 @@ class Reporter(Instrument):
         super().__init__(context)
         self._scalars = UserScalars(context)
         #: Each step, with what is ready once its results are.
-        self._waiting: deque[tuple[Step, Pending[bool]]] = deque()
+        self._waiting: dict[Step, Pending[bool]] = {}
         #: A step whose update has begun and not ended. If its optimizer raised, it never will.
         self._unfinished: Step | None = None
         self.lock = threading.RLock()
@@ -35,10 +34,7 @@ class Reporter(Instrument):
 
     def passes_closing(self, step: Step) -> None:
         self._queue_unfinished()
-        budget = self.context.budget
-        budget.stop()  # this is mostly a wait for the user's own kernels
-        self.meter.resolve()
-        budget.start()
+        self.context.budget.leave_out(self.meter.resolve)  # mostly a wait for the user's kernels
         self._unfinished = step
 
     def passes_closed(self, step: Step, update: Update) -> None:
@@ -46,7 +42,7 @@ class Reporter(Instrument):
 
     def step_changed(self, step: Step) -> None:
         """A step is reported again when another optimizer has added to it."""
-        self._waiting.append((step, ready := self.meter.marker()))
+        ready = self._waiting[step] = self.meter.marker()
         self._unfinished = None
         if not ready.ready or step.captured or (now := time.monotonic()) > self._batch_ends:
             self._flush()
@@ -69,7 +65,7 @@ class Reporter(Instrument):
 
     def _queue_unfinished(self) -> None:
         if self._unfinished is not None:
-            self._waiting.append((self._unfinished, self.meter.marker()))
+            self._waiting[self._unfinished] = self.meter.marker()
             self._unfinished = None
 
     def _add_trace(self, step: Step) -> None:
@@ -91,15 +87,13 @@ class Reporter(Instrument):
             self.context.add(*scalars)
 
     def _flush_steps(self) -> None:
-        waiting = self._waiting
         with self.lock:
-            while waiting and waiting[0][1].ready:
-                step = waiting[0][0]
-                if len(waiting) == 1 or waiting[1][0] is not step:
-                    found = [r for each in list(step.results) for r in each.records(step)]
-                    self.context.add(*(r for r in found if not self._users_own(r)))
-                waiting.popleft()  # only now, so that an interrupt loses nothing
-
-    def _users_own(self, record: object) -> bool:
-        """What the user recorded for a step wins over what we measured."""
-        return isinstance(record, Scalar) and self._scalars.has(record.step, record.metric)
+            ready = [(step, mark) for step, mark in self._waiting.copy().items() if mark.ready]
+            found: list[Record] = []
+            for step, _ in ready:
+                for instrument in list(step.results):
+                    found += instrument.records(step)
+            self.context.add(*self._scalars.without_overruled(found))
+            for step, mark in ready:  # only now, so that an interrupt loses nothing
+                if self._waiting[step] is mark:
+                    del self._waiting[step]

@@ -9,6 +9,8 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from itertools import count
+from time import perf_counter
 from typing import Any, TypeVar, cast
 
 import torch
@@ -50,10 +52,11 @@ def handler(method: _Handler) -> _Handler:
         try:
             if self.closed:
                 return None
-            self.context.budget.start()
+            budget = self.context.budget
+            budget.since = perf_counter()
             result = shielded(method, self, *args)
             self._listen()
-            self.context.budget.stop()
+            budget.spent += perf_counter() - budget.since
             return result
         except Exception as error:
             self._on_error(error)
@@ -112,7 +115,7 @@ class Session(intercept.Watcher):
         self._listen()
 
     def _listen(self) -> None:
-        if self.tracing.follows_modules:
+        if (recorder := self.tracing.recorder) is not None and recorder.busy:
             self.listening = _Everything()
         else:
             self.listening = () if self.machine.phase == "forward" else self._tree.modules
@@ -153,8 +156,8 @@ class Session(intercept.Watcher):
         module = uncompiled(call.module)
         path = self._tree.path_of(module) if machine.phase in RESTING else None
         if path is None:
-            if self.tracing.follows_modules and self.tracing.recorder is not None:
-                self.tracing.recorder.enter(call)
+            if (recorder := self.tracing.recorder) is not None and recorder.busy:
+                recorder.enter(call)
             return
         # Activation checkpointing calls forward again under `torch.autograd.grad`, of which we
         # hear nothing else. That is no new pass, and nor is one under vmap or the like.
@@ -299,11 +302,11 @@ class Session(intercept.Watcher):
         if self._only is not None and id(optimizer) not in self._only:
             return None
         layout, parameters = self._model_now()
-        index = {id(parameter): i for i, parameter in enumerate(parameters)}
+        index = dict(zip(map(id, parameters), count()))
         groups = []
         for group in optimizer.param_groups:
             keys = list(map(id, group["params"]))
-            indices = [index[key] for key in keys if key in index]
+            indices = list(map(index.__getitem__, filter(index.__contains__, keys)))
             if indices or not self._tree.untracked.isdisjoint(keys):
                 groups.append((indices, group))
         return Update(layout, parameters, optimizer, groups) if groups else None

@@ -6,6 +6,7 @@ import math
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 #: A loop that runs backward more often than this with no update is taken to have no steps.
 MAX_MICRO_BATCHES = 4096
+_number = attrgetter("number")
 
 
 class Scaled(NamedTuple):
@@ -55,20 +57,20 @@ class Pass:
     #: The number of backward passes before it in its step.
     micro_batch: int
     #: Orders the passes.
-    serial: int = 0
+    serial = 0
     #: Whether its ops are being recorded.
-    recorded: bool = False
+    recorded = False
     #: Names its micro-batch, if passes run ahead of their backward passes, as in a pipeline.
     part: Hashable = None
-    batch_size: int = 0
+    batch_size = 0
     #: What the instrument for losses knows of the loss that it returned, if it did.
     loss: Any = None
     #: What it takes to run it again, or else why that can't be done.
     held: HeldCall | None = None
-    obstacle: str = ""
+    obstacle = ""
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Backward:
     """One outermost call of `backward`."""
 
@@ -77,26 +79,26 @@ class Backward:
     parameters: list[Tensor]
     scale: Pending[float] | None = None
     #: Whether the gradients of the step's earlier backward passes had been cleared.
-    follows_clearing: bool = False
+    follows_clearing = False
     #: The forward passes that it has gone through so far.
     passes: dict[Pass, None] = field(default_factory=dict)
     #: Whether an optimizer has stepped inside it.
-    updated: bool = False
+    updated = False
     #: At its end, the gradient of each parameter.
     gradients: Sequence[Tensor | None] = ()
 
     # The rest is for a library's driver to say.
 
-    known_to_reach: bool = False
+    known_to_reach = False
     #: `.grad` does not hold the gradients, which come later, with the event "reduced".
-    deferred: bool = False
+    deferred = False
     #: `scale` is the number of micro-batches that will be averaged, and no loss scale.
-    averaged: bool = False
+    averaged = False
     #: The losses and what they are divided by, in place of `roots` and `scale`.
     losses: tuple[list[Tensor], Pending[float]] | None = None
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Update:
     """One change of the weights."""
 
@@ -118,24 +120,24 @@ class Update:
         return self.optimizer is None and not self.in_backward
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Step:
     """The passes that lead up to one update, and all the optimizers that then act."""
 
     number: int
-    layout: Layout = field(default_factory=lambda: Layout(()))
+    layout = Layout(())
     #: What each instrument has measured, for its own `records` to read.
     results: dict[Any, Any] = field(default_factory=dict)
     #: The clock at its first training pass.
-    started: float = 0.0
+    started = 0.0
     #: How many backward passes have reached the model, and the passes that they went through.
-    micro_batches: int = 0
+    micro_batches = 0
     passes: list[Pass] = field(default_factory=list)
     #: The loss scale of the latest of them.
     scale: Pending[float] | None = None
     #: The ids of the optimizers that have finished, and whether the user ended it instead.
     optimizers: set[int] = field(default_factory=set)
-    manual: bool = False
+    manual = False
 
     # The rest is filled in by one instrument, for others to read.
 
@@ -145,16 +147,16 @@ class Step:
     #: For each optimizer that a scaler steps, non-zero if the update was skipped.
     skips: list[Pending[float]] = field(default_factory=list)
     #: Whether its ops are being recorded now, and whether it has borne that cost, to any end.
-    recording: bool = False
-    recorded: bool = False
+    recording = False
+    recorded = False
     #: A capture was due, but too many passes led nowhere to record it as it ran.
-    missed: bool = False
+    missed = False
     #: Whether it counts as captured. Until they are reported, its trace and its incident.
-    captured: bool = False
+    captured = False
     trace: Trace | None = None
     incident: Incident | None = None
     #: Its time, less our own.
-    seconds: float = 0.0
+    seconds = 0.0
 
     @property
     def skipped(self) -> bool:
@@ -162,7 +164,7 @@ class Step:
 
     @property
     def finite_loss(self) -> bool:
-        return math.isfinite(sum(loss.number for loss in self.losses))
+        return math.isfinite(sum(map(_number, self.losses)))
 
     @property
     def finite(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...data.metrics import METRICS
 from ...data.records import Notice, Scalar
+from ...data.run_data import Record
 from ...measure import Pending, Unmeasured
 from ...measure.adapters import unwrap
 from .instrument import Context
@@ -43,8 +44,11 @@ class UserScalars:
                 self._waiting.append((step, name, read))
         self._names.update(values)
 
-    def has(self, step: int, name: str) -> bool:
-        return (step, name) in self._totals
+    def without_overruled(self, records: list[Record]) -> list[Record]:
+        """What the user recorded for a step wins over what we measured."""
+        if self._names.isdisjoint(METRICS):
+            return records
+        return [r for r in records if not isinstance(r, Scalar) or r[:2] not in self._totals]
 
     def take_ready(self) -> list[Scalar]:
         if not self._waiting:

@@ -100,6 +100,8 @@ class Holder(Instrument):
         #: Weakly: a pass dies with its graph, if no backward has come.
         self._passes: list[weakref.ref[Pass]] = []
         self._bytes = self._output_bytes = 0
+        #: Past this many passes, those that have died are forgotten.
+        self._recount_at = 1
         #: Why nothing more is held in this step.
         self._full = ""
 
@@ -181,12 +183,15 @@ class Holder(Instrument):
 
     def _count(self, size: int) -> None:
         self._bytes += size
-        count = len(self._passes)
-        if self._bytes > MAX_HELD_BYTES or (count > 1 and not count & (count - 1)):
-            live = [pass_ for ref in self._passes if (pass_ := ref()) and pass_.held]
-            self._passes = list(map(weakref.ref, live))
-            self._bytes = sum(pass_.held.bytes for pass_ in live if pass_.held)
-            self._output_bytes = sum(pass_.held.output_bytes for pass_ in live if pass_.held)
+        if self._bytes <= MAX_HELD_BYTES and len(self._passes) <= self._recount_at:
+            return
+        live = [pass_ for ref in self._passes if (pass_ := ref()) and pass_.held]
+        self._passes, self._recount_at = (
+            list(map(weakref.ref, live)),
+            min(2 * len(live), MAX_MICRO_BATCHES),
+        )
+        self._bytes = sum(pass_.held.bytes for pass_ in live if pass_.held)
+        self._output_bytes = sum(pass_.held.output_bytes for pass_ in live if pass_.held)
         if self._bytes > MAX_HELD_BYTES:
             self._let_go(f"its inputs and output gradients take over {MAX_HELD_BYTES >> 20} MiB")
         elif len(self._passes) > MAX_MICRO_BATCHES:
@@ -196,7 +201,7 @@ class Holder(Instrument):
         for ref in self._passes:
             if (pass_ := ref()) is not None:
                 pass_.held, pass_.obstacle = None, pass_.obstacle or why
-        self._passes, self._full = [], why
+        self._passes, self._recount_at, self._full = [], 1, why
         self._bytes = self._output_bytes = 0
 
 
@@ -206,23 +211,24 @@ def _is_plain(tensor: Any) -> bool:
 
 def _hold(value: Any, held: HeldCall, room: float) -> Any:
     """A copy if there is room for it, since the loop may refill one tensor for each micro-batch."""
-    size = held.bytes
     if type(value) in PLAIN:
         if not is_readable(value):
             raise Unreplayable("the memory of one of its inputs had been freed")
-        kept = value.detach()
-        held.bytes += value.numel() * value.element_size()
+        size, kept = value.numel() * value.element_size(), value
     elif type(value) is np.ndarray and value.dtype != object:
-        kept = value
-        held.bytes += value.nbytes
+        size, kept = value.nbytes, value
     elif is_constant(value):
         return value
     else:
         raise Unreplayable(
             f"the model was given a {type(value).__name__}, which a replay could change"
         )
-    if held.bytes <= room or held.bytes - size <= _SMALL_BYTES:
-        kept = kept.clone() if isinstance(kept, Tensor) else kept.copy()
+    held.bytes += size
+    fits, tensor = held.bytes <= room or size <= _SMALL_BYTES, isinstance(value, Tensor)
+    if tensor and (value.requires_grad or not fits):
+        kept = value.detach()
+    if fits:
+        kept = kept.clone() if tensor else kept.copy()
     else:
         held.borrowed.append(Borrowed.of(kept))
-    return kept.requires_grad_() if getattr(value, "requires_grad", False) else kept
+    return kept.requires_grad_() if tensor and value.requires_grad else kept

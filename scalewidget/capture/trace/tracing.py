@@ -29,11 +29,6 @@ class Tracing(Instrument):
         self._saw_step = False
 
     @property
-    def follows_modules(self) -> bool:
-        """Whether the recorder must hear of every module call, the model's or not."""
-        return self.recorder is not None and self.recorder.busy
-
-    @property
     def _sees_ops(self) -> bool:
         return can_record_ops() and not self.tree.compiled_in_place
 
@@ -66,7 +61,8 @@ class Tracing(Instrument):
         self, step: Step, module: nn.Module, replica: nn.Module, path: str, begins: bool
     ) -> None:
         """`begins`: a training pass of the copy is about to run, with no other pass around it."""
-        if self.follows_modules or (begins and self._due(step) and self._sees_ops):
+        busy = self.recorder is not None and self.recorder.busy
+        if busy or (begins and self._due(step) and self._sees_ops):
             self.start(step).replicated(module, replica, path)
 
     def pass_ended(self, step: Step, pass_: Pass, output: Any) -> None:

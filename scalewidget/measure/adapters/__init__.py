@@ -7,6 +7,7 @@ tensors stay complex here; their statistics are those of the magnitudes |z|.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from ...torch_api.distributed import in_process_group
 from ...torch_api.tensors import is_fake_tensor, is_transformed, overrides_dispatch
 from ...torch_api.unseen import no_torch_function, unobserved
-from ..memory import PLAIN, is_backed
+from ..memory import PLAIN, is_backed, span_of
 from ..results import Unmeasured
 from . import dtensor, encoded, layouts, stored, subclasses
 from .libraries import unwrap
@@ -56,7 +57,7 @@ def is_measurable(tensor: Tensor) -> bool:
 def is_readable(tensor: Tensor) -> bool:
     """Whether copying the tensor is safe: all the memory that its shape promises is there."""
     with no_torch_function():
-        if is_lazy(tensor) or is_transformed(tensor):
+        if span_of(tensor, any_device=True) or is_lazy(tensor) or is_transformed(tensor):
             return True
         if overrides_dispatch(tensor):
             return all(map(is_readable, subclasses.inner_tensors(tensor)))
@@ -84,7 +85,7 @@ def gradients_of(
     tensors: Sequence[Tensor], gradients: Sequence[Tensor | None] | None = None
 ) -> Sequence[Tensor | None]:
     """The tensors' gradients, by default their `.grad`. Adapters learn here whose each one is."""
-    gradients = [tensor.grad for tensor in tensors] if gradients is None else gradients
+    gradients = list(map(attrgetter("grad"), tensors)) if gradients is None else gradients
     if encoded.known or in_process_group():
         for tensor, gradient in zip(tensors, gradients, strict=True):
             if gradient is not None:
