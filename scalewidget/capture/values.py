@@ -121,7 +121,9 @@ def copied(value: Any, on_leaf: Callable[[Any], Any]) -> Any:
 
     def is_leaf(node: Any) -> bool:
         nonlocal room
-        if type(node) in (tuple, list, dict, deque) and (room := room - len(node)) < 0:
+        if issubclass(base := native_base(type(node)), (tuple, list, dict, deque)):
+            room -= base.__len__(node)
+        if room < 0:
             raise TooLarge(f"it holds over {MAX_ITEMS:,} items")
         return _holds_only_atoms(node)
 

@@ -319,7 +319,12 @@ class Hostile(Mapping):
 
 @pytest.mark.parametrize(
     "make",
-    [holding_itself, lambda x: Finalised([x]), Hostile, lambda x: [x, *range(11_000)]],
+    [
+        holding_itself,
+        lambda x: Finalised([x]),
+        Hostile,
+        lambda x: OrderedDict(enumerate([x, *range(11_000)])),
+    ],
     ids=["holds itself", "has a finaliser", "refuses everything", "huge"],
 )
 def test_no_container_stops_tracking(make):
