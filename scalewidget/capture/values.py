@@ -25,12 +25,8 @@ ATOMS = frozenset(
     {int, float, complex, bool, str, bytes, type(None), type(Ellipsis), slice, range}
     | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )
-#: Items in all the containers of a value, past which it is not copied.
+#: Items in all the containers of a call's arguments, past which they are not copied.
 MAX_ITEMS = 10_000
-
-
-class TooLarge(ValueError):
-    pass
 
 
 def _holds_only_atoms(value: Any) -> bool:
@@ -112,44 +108,38 @@ def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
     return found
 
 
-def copied(value: Any, on_leaf: Callable[[Any], Any]) -> Any:
-    """New containers, in which each tensor or other object is what `on_leaf` makes of it.
+class _Copier:
+    """Makes new containers, in which each tensor or other object is what `on_leaf` makes of it."""
 
-    Raises `TooLarge`, or whatever else keeps a container from being copied.
-    """
-    room = MAX_ITEMS
+    def __init__(self, on_leaf: Callable[[Any], Any]) -> None:
+        self._on_leaf, self._room = on_leaf, MAX_ITEMS
 
-    def is_leaf(node: Any) -> bool:
-        nonlocal room
+    def __call__(self, value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
+        if isinstance(value, Tensor):  # as most arguments are, and this runs on every step
+            return self._on_leaf(value)
+        return tree_map(self._copy_leaf, value, is_leaf=self._is_leaf)
+
+    def _is_leaf(self, node: Any) -> bool:
         if issubclass(base := native_base(type(node)), (tuple, list, dict, deque)):
-            room -= base.__len__(node)
-        if room < 0:
-            raise TooLarge(f"it holds over {MAX_ITEMS:,} items")
+            self._room -= base.__len__(node)
+        if self._room < 0:
+            raise ValueError(f"it holds over {MAX_ITEMS:,} items")
         return _holds_only_atoms(node)
 
-    def copy(leaf: Any) -> Any:
+    def _copy_leaf(self, leaf: Any) -> Any:
         if type(leaf) in ATOMS:
             return leaf
         if type(leaf) in (tuple, list):
             return leaf[:]
         parts = _opened(leaf)
-        return (
-            on_leaf(leaf)
-            if parts is None
-            else _rebuilt(leaf, *tree_map(copy, parts, is_leaf=is_leaf))
-        )
-
-    return tree_map(copy, value, is_leaf=is_leaf)
+        return self._on_leaf(leaf) if parts is None else _rebuilt(leaf, *self(parts))
 
 
 def copied_call(args: tuple, kwargs: dict, on_leaf: Callable[[Any], Any]) -> tuple[tuple, dict]:
-    """As `copied`. Most arguments are bare tensors, and this runs on every step."""
-
-    def copy(value: Any) -> Any:
-        if type(value) in ATOMS:
-            return value
-        return on_leaf(value) if isinstance(value, Tensor) else copied(value, on_leaf)
-
+    """Raises `ValueError` past `MAX_ITEMS`, or whatever else keeps a container uncopied."""
+    copy = _Copier(on_leaf)
     return tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()}
 
 
@@ -187,14 +177,10 @@ def _named_loss(output: Any) -> Any:
         return output.loss  # type: ignore[attr-defined]
     attributes = own_dict(output) | slot_values(output)
     tables = [output, attributes, *(attributes.values() if isinstance(output, Mapping) else ())]
-    return next(
-        (
-            dict.get(t, "loss")
-            for t in tables
-            if isinstance(t, dict) and dict.__contains__(t, "loss")
-        ),
-        None,
-    )
+    for table in tables:
+        if isinstance(table, dict) and dict.__contains__(table, "loss"):
+            return dict.get(table, "loss")
+    return None
 
 
 def _one_number(value: Any) -> Tensor | None:

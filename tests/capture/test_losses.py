@@ -124,3 +124,11 @@ def test_trl_trainers(tmp_path, method):
     for ours, theirs in {"loss": "loss", "grad_norm_unclipped": "grad_norm"}.items():
         found = list(series(tracker.run, ours).values())
         assert found == pytest.approx([log[theirs] for log in logs], abs=1e-4)
+
+
+def test_the_probe_takes_a_loss_that_is_a_property():
+    class Output(list):
+        loss = property(lambda self: self[0].square().mean())
+
+    model, x = Fn(lambda m, x: Output([m.net(x)]), net=mlp()), batch()[0]
+    assert series(Tracker(model, inputs=x).run, "loss") == close([model(x).loss.item()], first=0)

@@ -69,7 +69,7 @@ def _recorded(
         set_grad_enabled(backward, undo)
         undo.enter(with_torch_function())
         output = _forward(model, *_own_call(args, kwargs))
-        loss = returned_loss(output) if loss_fn is None else _apply(loss_fn, output)
+        loss = _own_loss(output) if loss_fn is None else _apply(loss_fn, output)
         side.pause()
         value = None if loss is None else meter.scalar(loss)
         roots = [t for t in (tensors_in(output) if loss is None else [loss]) if t.requires_grad]
@@ -134,6 +134,13 @@ def _forward(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> Any:
 def _is_news(record: logging.LogRecord) -> bool:
     """Given labels, GPT-2 warns that it uses the default loss. The user gave it none."""
     return not str(record.msg).startswith("`loss_type=None`")
+
+
+def _own_loss(output: Any) -> Tensor | None:
+    """Unlike in training, the output is ours alone, so a property of it may be run."""
+    if isinstance(getattr(type(output), "loss", None), property):
+        output = {"loss": output.loss}
+    return returned_loss(output)
 
 
 def _apply(loss_fn: Callable[[Any], Tensor], output: Any) -> Tensor:
