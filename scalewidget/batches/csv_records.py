@@ -1,9 +1,9 @@
 """Streams a delimited file's rows with the `csv` module, once its separator and header are known.
 
-No library finds those in files of prose. `csv.Sniffer` and CleverCSV both take the commas and
-quotes of sentences for the file's own, above all under a title row, and neither finds a header
-that is not the first row. So each separator is tried on the first lines: the right one gives a
-header that names the text column, or else rows of one width.
+No library finds those in files of prose. DuckDB's sniffer, `csv.Sniffer` and CleverCSV silently
+misread files with a title row or with one column, and pandas and pyarrow must be told both. So each
+separator is tried on the first lines: the right one gives a header that names the text column, or
+else rows of one width.
 """
 
 import csv
@@ -24,32 +24,27 @@ _MAX_CELL_CHARS = 2**26
 _NAME = re.compile(r"(?![-+]?[\d.,]+$)\S{1,30}( \S{1,30}){0,3}(?<![.!?。])")
 
 
-class _Table(NamedTuple):
+class _Layout(NamedTuple):
     """The first lines, as one separator splits them."""
 
+    #: Of the separators, the one with the highest is taken.
+    rank: tuple[float, ...]
     separator: str
     quoted: bool
-    #: Each with the number of its last line.
-    rows: list[tuple[int, list[str]]]
-    #: The commonest number of cells in a row, and the number of rows that have another.
-    width: int
-    misfits: int
-    #: Most rows have that width, and the separator is no punctuation, as in "a, b" or "1,000 b".
-    plausible: bool
+    header: list[str]
+    #: The number of lines before the data.
+    skipped: int
 
 
 def csv_records(stream: IO[str], column: str | None, tsv: bool) -> Iterator[dict[str, str]]:
     head = [*islice(stream, _SAMPLE_LINES), *stream.readlines(_QUOTE_CHARS)]
-    separators = "\t;,|"
+    separators = "\t;,|" if tsv else ";,|\t"  # the first wins a tie; a comma may be a decimal one
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\s*', head[0])):  # Excel's hint
         separators, head[0] = declared[1], "\n"
-    tables = {separator: _table(head, separator, tsv) for separator in separators}
-    own = tables.get("\t" if tsv else ",", tables[separators[0]])
-    table, header, skipped = _layout(
-        head, list(tables.values()), own, normal_name(column or "text")
-    )
-    names, separator = _names(header), table.separator
-    for line, cells in _rows(chain(head, stream), separator, table.quoted, trim=len(names) > 1):
+    layouts = (_layout(head, each, tsv, normal_name(column or "text")) for each in separators)
+    _, separator, quoted, header, skipped = max(layouts, key=lambda layout: layout.rank)
+    names = _names(header)
+    for line, cells in _rows(chain(head, stream), separator, quoted, trim=len(names) > 1):
         if line <= skipped or list(map(normal_name, cells)) == names:
             continue
         if len(names) == 1:
@@ -95,17 +90,39 @@ def _rows(
             yield reader.line_num, cells
 
 
-def _table(head: list[str], separator: str, tsv: bool) -> _Table:
+def _layout(head: list[str], separator: str, tsv: bool, wanted: str) -> _Layout:
+    """A header with the name `wanted` ranks first, then the table that fits the most rows."""
     quoted = separator not in "\t|" or not _quotes_are_text(head, separator, tsv)
     rows: list[tuple[int, list[str]]] = []
     with suppress(ValueError):  # the sample may end inside a quoted cell
         rows += _rows(head[:_SAMPLE_LINES], separator, quoted)
+    is_own = separator == ("\t" if tsv else ",")
+    for line, cells in rows[:_TITLE_ROWS]:
+        if wanted in map(normal_name, cells) and _is_header(cells):
+            return _Layout((2, -line, len(cells), is_own), separator, quoted, cells, line)
+
     widths = Counter(len(cells) for _, cells in rows)
     width = max(widths, key=lambda w: (widths[w], w), default=1)
-    punctuation = re.compile(rf"{re.escape(separator)}( |\d{{3}} )")
-    lines = (re.sub('"[^"]*"', "", head[line - 1]) for line, cells in rows if len(cells) == width)
-    clean = sum(separator in line and not punctuation.search(line) for line in lines)
-    return _Table(separator, quoted, rows, width, len(rows) - widths[width], 2 * clean > len(rows))
+    full = [row for row in rows if len(row[1]) == width > 1]
+    # Spreadsheets pad a title with empty cells.
+    body = [row for row in full if sum(bool(cell.strip()) for cell in row[1]) > 1]
+    if len(body) > 2 and [_is_header(cells) for _, cells in body[:3]] == [True, True, False]:
+        del body[0]  # headings of groups of columns, above the columns' own
+    fit = sum(1 < len(cells) <= width for _, cells in rows) / max(len(rows), 1)
+    if body and _is_header(body[0][1]):
+        return _Layout((1, fit), separator, quoted, body[0][1], body[0][0])
+
+    line, first = rows[0] if len(rows) > 1 else (0, [])
+    named = len(first) == 1 and _is_header(first)  # or a title, if it has several words
+    splits = any(  # a cell of several lines was in quotes, so the file is no plain prose
+        "\n" in "".join(cells) or not _is_punctuation(separator, head[end - 1])
+        for end, cells in full[:2]
+    )
+    if splits and 2 * len(full) > len(rows) and not (named and " " not in first[0]):
+        skipped = max((end for end, _ in rows if end < full[0][0]), default=0)
+        return _Layout((1, fit), separator, quoted, [""] * width, skipped)
+    header, skipped = (first, line) if named else ([""], 0)
+    return _Layout((0, is_own), separator, quoted, header, skipped)
 
 
 def _quotes_are_text(head: list[str], separator: str, tsv: bool) -> bool:
@@ -122,50 +139,11 @@ def _quotes_are_text(head: list[str], separator: str, tsv: bool) -> bool:
     return len(widths) <= 1 and '"' in rest and 2 * quoted < len(counts)
 
 
-def _layout(
-    head: list[str], tables: list[_Table], own: _Table, wanted: str
-) -> tuple[_Table, list[str], int]:
-    """The table to read, its header's cells, and the number of lines before its data.
-
-    `own` has the separator that the file's extension stands for.
-    """
-    named = [
-        (table, cells, line)
-        for table in tables
-        for line, cells in table.rows[:_TITLE_ROWS]
-        if wanted in map(normal_name, cells) and _is_header(cells)
-    ]
-    if named:  # a header of one name fits every separator
-        return min(named, key=lambda found: (found[2], -len(found[1]), found[0] is not own))
-
-    tab, *others = tables
-    if tab is not own and any(t.plausible and t.misfits <= tab.misfits for t in others):
-        tables = others  # a .csv file, whose tabs are inside its cells
-    for table in (table for table in tables if table.width > 1):
-        separator, _, rows, width, misfits, _ = table
-        rows = rows[[len(cells) for _, cells in rows].index(width) :]
-        # Spreadsheets pad a title with empty cells.
-        body = [row for row in rows if sum(bool(cell.strip()) for cell in row[1]) > 1]
-        if len(body) > 2 and [_is_header(cells) for _, cells in body[:3]] == [True, True, False]:
-            del body[0]  # headings of groups of columns, above the columns' own
-        if body and _is_header(body[0][1]) and not _splits_prose(head[body[0][0] - 1], separator):
-            return table, body[0][1], body[0][0]
-        if not misfits and not _splits_prose(head[rows[0][0] - 1], separator):
-            return table, [""] * width, 0
-
-    rows = own.rows
-    lone_name = len(rows) > 1 and len(rows[0][1]) == 1 and _is_header(rows[0][1])
-    if lone_name and not (own.plausible and " " in rows[0][1][0]):
-        return own, rows[0][1], rows[0][0]
-    if own.plausible:  # no header, but a title or a row of another width
-        return own, [""] * own.width, next(n for n, cells in rows if len(cells) >= own.width) - 1
-    return own, [""], 0
-
-
-def _splits_prose(line: str, separator: str) -> bool:
-    """Whether the separator is only punctuation in a sentence: spaced, and beside a long phrase."""
-    spaced = line.count(f"{separator} ") == line.count(separator)
-    return spaced and '"' not in line and not _is_header(line.split(separator))
+def _is_punctuation(separator: str, line: str) -> bool:
+    """Whether each separator outside quotes reads as part of a sentence: "a, b" or "1,000 b"."""
+    bare = re.sub('"[^"]*"', '"', line)
+    spaced = re.findall(rf'(?<!"){re.escape(separator)}( [^"]|\d{{3}} )', bare)
+    return len(spaced) == bare.count(separator)
 
 
 def _is_header(cells: list[str]) -> bool:

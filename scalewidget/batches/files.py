@@ -4,14 +4,15 @@
 whole, so single files are read here. Only as much is read as the batch needs.
 """
 
-import codecs
 import gzip
 import io
-import json
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
+
+import charset_normalizer
 
 from .columns import NoTextColumn, texts_of
 from .csv_records import csv_records
@@ -25,7 +26,12 @@ _FORMATS = {
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+#: Other code pages are left out, since a few accented letters fit many of them equally well.
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+#: Backspaces, DOS's end-of-file mark and colour codes would count as signs of binary data.
+_CONTROLS_TO_SPACES = bytes.maketrans(b"\b\x1a\x1b", b"   ")
+#: Neither a later byte of a UTF-8 character, nor the second half of a UTF-16 surrogate pair.
+_CHARACTER_START = re.compile(rb"[^\x80-\xbf\xdc-\xdf][^\xdc-\xdf]")
 _HEAD_BYTES = 2**20
 _LINE_CHARS = 2**20
 
@@ -58,7 +64,7 @@ def _records(path: Path, column: str | None, notices: list[str]) -> Iterator[Any
         return
     binary: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with binary(path, "rb") as raw:
-        encoding = _encoding(raw.read(_HEAD_BYTES))
+        encoding = _encoding(_head(raw))
         if encoding == "cp1252":
             notices.append(f"{path.name!r} is not UTF-8, so it was read as Windows-1252.")
         raw.seek(0)
@@ -72,23 +78,29 @@ def _records(path: Path, column: str | None, notices: list[str]) -> Iterator[Any
 
 
 def _encoding(head: bytes) -> str:
-    """Detection libraries guess from letter frequencies, and get files wrong that these rules read.
+    """By default charset-normalizer refuses text with many accents or symbols, so it is lenient.
 
-    charset-normalizer refuses French in Windows-1252, and UTF-8 that is cut within a character as
-    `head` may be. chardet takes logs with colour codes for binary data.
+    chardet needs version 7 to do as well, which would replace Colab's and make `requests` warn.
     """
-    if head.startswith(_MARKS):
-        return json.detect_encoding(head)
-    if head.count(0) > max(1, len(head) / 1000):
-        even, odd = head[::2].count(0), head[1::2].count(0)
-        if max(even, odd) > len(head) / 4 and min(even, odd) < len(head) / 50:
-            return "utf-16-be" if even > odd else "utf-16-le"
+    matches = charset_normalizer.from_bytes(
+        head.translate(_CONTROLS_TO_SPACES),
+        cp_isolation=_ENCODINGS,
+        threshold=3,  # the most mess allowed; UTF-16 that is read as UTF-8 scores 4
+        preemptive_behaviour=False,  # a text may quote a web page's `charset=`
+        enable_fallback=False,
+    )
+    if not matches:
         raise ValueError("it holds binary data, not text. Save it as UTF-8 text")
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head, final=len(head) < _HEAD_BYTES)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+    # It may rank valid UTF-8 second, if that is full of symbols such as those that draw boxes.
+    found = [match.encoding for match in matches]
+    return "utf-8-sig" if "utf_8" in found else found[0]
+
+
+def _head(raw: IO[bytes]) -> bytes:
+    """The file's first bytes, not cut inside a character, which would rule its encoding out."""
+    head = raw.read(_HEAD_BYTES + 2)
+    ends = (end for end in range(_HEAD_BYTES, 0, -4) if _CHARACTER_START.match(head, end))
+    return head[: next(ends, None)] if len(head) == _HEAD_BYTES + 2 else head
 
 
 def _lines(stream: IO[str]) -> Iterator[str]:

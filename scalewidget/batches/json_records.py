@@ -1,7 +1,8 @@
 """Streams the records of a JSON array, of JSON lines, or of values written one after another.
 
-`json`, pandas and pyarrow load an array whole. ijson streams one, but refuses the NaN that Python
-writes for a missing value, and raw tabs in strings. So `json` decodes one record at a time.
+`json` and pandas load an array whole, and pyarrow reads only JSON lines. ijson, json-stream and
+DuckDB each refuse files that people save: with Python's NaN, a raw tab, half an emoji or a comma
+after the last record. So `json` decodes one record at a time.
 """
 
 import json

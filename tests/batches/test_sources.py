@@ -52,6 +52,8 @@ FILES = {
     "title-no-header.csv": f'My export\n\n"{A}",1\n{B},2\n"",3\n',
     "tabs-named-csv.csv": f"1\t{A}\n2\t{B}\n",
     "decimal-commas.csv": f'0,5;{A}\n1,5;"{B}"\n',
+    "comment-no-header.csv": f'# Source: a survey\n"{A}",1\n{B},2\n',
+    "short-rows.csv": f'score;remark;day\n0,5;"{A}";Monday\n1,5;"{B}"\n',
     "strings.json": json.dumps([A, B]),
     "records.json": json.dumps([{"Text": A}, {"Text": None}, {"Text": B}], indent=2),
     "columns.json": json.dumps(TABLE),
@@ -144,6 +146,31 @@ def test_what_pandas_writes_is_read_back(name, separator, header, quoting, tmp_p
 def test_text_that_misleads_encoding_detectors(text, encoding, tmp_path):
     content = f"{text}\n".encode(encoding) * 110_000
     assert set(read(path=saved(tmp_path, "a.txt", content))) == {text}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize(
+    "text", ["Паром уходит в шесть, в темноте.", "├── src │ └── a.py", "cafÃ© is how it was typed"]
+)
+def test_unicode_is_never_taken_for_a_code_page(text, encoding, tmp_path):
+    content = f"{A}\n{text}\n".encode(encoding)
+    source = open_texts(None, saved(tmp_path, "a.txt", content), None, seq_len=8)
+    assert (list(source), source.notices) == ([A, text], [])
+
+
+@pytest.mark.parametrize("first", [A, f"A bell \a rings. {A}"])
+def test_a_file_whose_first_megabyte_is_ascii_is_utf8(first, tmp_path):
+    path = saved(tmp_path, "a.txt", "\n".join([first, *[A] * 30_000, B]))
+    source = open_texts(None, path, None, seq_len=8)
+    assert (list(source)[-1], source.notices) == (B, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_the_first_megabyte_may_end_inside_a_character(encoding, tmp_path):
+    for start in ("", "a", "ab", "abc"):
+        text = start + "We ate 寿司 😊😊😊😊 today. " * 40_000
+        path = saved(tmp_path, "a.json", f'["{text}"]'.encode(encoding))
+        assert read(path=path) == [text]
 
 
 def test_windows_encoding_is_read_with_a_notice(tmp_path):
