@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 
 from .capture import distributed
 from .capture.tree import matches
+from .data.choices import whole_number
 from .data.records import MAX_GIVEN_STEP
 from .data.trace import LOSS_MODULE
 from .data.words import suggestion
@@ -100,14 +100,6 @@ def checked(model: Any, tokenizer: Any, keywords: Mapping[str, Any]) -> Options:
     options.include = _patterns("include", options.include, model)
     options.exclude = _patterns("exclude", options.exclude, model)
     return options
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r:.60}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return int(value)
 
 
 def step_number(name: str, value: Any) -> int:

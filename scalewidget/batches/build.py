@@ -1,11 +1,11 @@
 """Joins text, tokenizer and model into a batch."""
 
 from contextlib import closing
-from numbers import Integral
 from typing import Any
 
 import torch
 
+from ..data.choices import whole_number
 from ..data.progress import progress
 from .batch import Batch
 from .huggingface import HuggingFaceRecipe
@@ -30,7 +30,8 @@ def text_batch(
     """Build at most `batch_size` rows of `seq_len` tokens, with the labels `model` expects."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    batch_size, seq_len = _size("batch_size", batch_size), _size("seq_len", seq_len)
+    batch_size = whole_number("batch_size", batch_size, least=1)
+    seq_len = whole_number("seq_len", seq_len, least=1)
     tokens = Tokens(tokenizer)
     entry, core = entry_point(model), huggingface_core(model)
     recipe: HuggingFaceRecipe | PlainRecipe
@@ -63,14 +64,6 @@ def text_batch(
         {k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.kwargs.items()},
         (*notices, *source.notices, *batch.notices),
     )
-
-
-def _size(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be a whole number, not {value!r}.")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, not {value}.")
-    return int(value)
 
 
 def _input_device(model: torch.nn.Module, embedding: torch.nn.Embedding | None) -> torch.device:

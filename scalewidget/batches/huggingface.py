@@ -24,8 +24,7 @@ class HuggingFaceRecipe:
     @staticmethod
     def suits(entry: Entry, core: Any) -> bool:
         """Whether `entry` is called as transformers models are, not as `model(inputs, labels)`."""
-        needs_labels = any(p.name == "labels" and p.default is p.empty for p in entry.parameters)
-        if needs_labels and head_of(core) is Head.NONE:
+        if "labels" in entry.required and head_of(core) is Head.NONE:
             return False
         return (
             entry == describe_forward(core)
@@ -36,7 +35,7 @@ class HuggingFaceRecipe:
     def __init__(self, model: torch.nn.Module, entry: Entry, core: Any) -> None:
         self._entry, self._core = entry, core
         self._accepted = describe_forward(core)
-        if core.main_input_name != "input_ids" or "pixel_values" in self._required():
+        if core.main_input_name != "input_ids" or "pixel_values" in self._accepted.required:
             raise TypeError(
                 f"{type(core).__name__} does not run on text alone. Leave out the tokenizer and "
                 "pass your own batch as inputs=."
@@ -76,10 +75,8 @@ class HuggingFaceRecipe:
     def _call(self, values: dict[str, Any], *, padded: bool) -> Batch:
         """Keep what the outermost `forward` takes, under the names it uses."""
         entry, args = self._entry, []
-        given = set()
         if "input_ids" not in entry.names and entry.names[0] not in values:
             args.append(values.pop("input_ids"))
-            given.add(entry.names[0])
         for parameter in entry.parameters[1:]:
             meaning = "attention_mask" if "mask" in parameter.name else "labels"
             unfilled = parameter.default is parameter.empty and parameter.name not in values
@@ -87,7 +84,7 @@ class HuggingFaceRecipe:
                 values[parameter.name] = values.pop(meaning)
                 padded &= meaning != "attention_mask"
         kwargs = {k: v for k, v in values.items() if entry.takes_any_keyword or k in entry.names}
-        entry.require_only(given | set(kwargs))
+        entry.require_only({*entry.names[: len(args)], *kwargs})
         if padded and "attention_mask" not in kwargs:
             self._notices.append(
                 f"{entry.owner}.forward takes no attention_mask, so the model attends to padding."
@@ -182,9 +179,6 @@ class HuggingFaceRecipe:
 
     def _integers(self, below: int, *shape: int) -> torch.Tensor:
         return torch.randint(below, shape, generator=self._random)
-
-    def _required(self) -> list[str]:
-        return [p.name for p in self._accepted.parameters if p.default is p.empty]
 
     def _config(self, name: str) -> Any:
         config = self._core.config

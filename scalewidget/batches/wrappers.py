@@ -22,13 +22,17 @@ class Entry:
     def names(self) -> list[str]:
         return [parameter.name for parameter in self.parameters]
 
+    @property
+    def required(self) -> list[str]:
+        return [p.name for p in self.parameters if p.default is p.empty]
+
     def passes_keyword(self, name: str) -> bool:
         """Whether its body calls something with `name=`; such names are constants of its code."""
         constants = self.code.co_consts if self.code else ()
         return any(c == name or (isinstance(c, tuple) and name in c) for c in constants)
 
     def require_only(self, given: set[str]) -> None:
-        missing = [p.name for p in self.parameters if p.default is p.empty and p.name not in given]
+        missing = [name for name in self.required if name not in given]
         if missing:
             raise TypeError(
                 f"{self.owner}.forward needs {', '.join(missing)}, which can't be made from text. "

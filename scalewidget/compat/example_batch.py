@@ -1,7 +1,5 @@
 """`example_batch`: a shuffled sample of long texts from a dataset, as token ids."""
 
-from __future__ import annotations
-
 import os
 import random
 import warnings
@@ -19,8 +17,8 @@ from ..batches.huggingface import IGNORED
 from ..batches.rows import padded_rows
 from ..batches.sources import TextSource, open_texts
 from ..batches.tokens import Tokens
+from ..data.choices import whole_number
 from ..data.progress import progress
-from ..options import whole_number
 
 DATASET, CONFIGURATION = "wikitext", "wikitext-103-v1"
 BUFFER, SEED = 10_000, 1472

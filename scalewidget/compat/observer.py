@@ -1,7 +1,5 @@
 """`Observer`, with the signatures that ls_mlkit gives it."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
@@ -9,9 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..data.choices import one_of
+from ..data.choices import one_of, whole_number
 from ..measure.distribution import Bins, Distribution
-from ..options import whole_number
 from . import parameters
 from .sinks import Destination
 from .tensorboard_writer import Binned

@@ -3,8 +3,6 @@
 They log to reveal faults, so unlike `Stats`, their numbers don't pass over NaN and infinity.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Where an `Observer` sends what it logs."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Mapping
 from typing import Any

@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 
 from ..capture.tree import ModelTree, class_name
 from ..capture.values import tensors_in
+from ..data.choices import whole_number
 from ..data.sink import dropped, warn
 from ..data.stats import Stats
 from ..measure.adapters import encoded, gradients_of
 from ..measure.adapters.libraries import learning_rate, unwrap, unwrap_named
 from ..measure.distribution import Distribution
-from ..options import whole_number
 from ..sinks.tensorboard import TensorBoard
 from ..torch_api import intercept
 from ..torch_api.dynamo import never_compile

@@ -1,7 +1,8 @@
-"""Checking an argument that has a few valid values."""
+"""Checking an argument that has a few valid values, or must be a whole number."""
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -17,3 +18,11 @@ def one_of(what: str, given: Any, valid: Iterable[_T]) -> _T:
         listed = ", ".join(map(repr, choices))
         raise ValueError(f"Unknown {what} {given!r:.60}. Use one of {listed}.{hint}")
     return choices[choices.index(given)]
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r:.60}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return int(value)

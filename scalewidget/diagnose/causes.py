@@ -1,7 +1,5 @@
 """Drops the findings that another one explains, and puts the worst first."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """A run's findings, kept up to date at a cost that depends only on what is new."""
 
-from __future__ import annotations
-
 import threading
 from bisect import bisect_left
 from collections.abc import Mapping

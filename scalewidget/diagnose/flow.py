@@ -1,7 +1,5 @@
 """A trace read as a graph: what several rules need to know about it, worked out once."""
 
-from __future__ import annotations
-
 from functools import cached_property
 
 from ..data.stats import Stats
@@ -27,6 +25,10 @@ class Flow:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.nodes, self.fwd, self.bwd = trace.nodes, trace.fwd, trace.bwd
+
+    def operands(self, index: int) -> list[Stats]:
+        """The forward statistics of what the op read, where they were measured."""
+        return [s for p in self.nodes[index].producers if (s := self.fwd[p]) is not None]
 
     @cached_property
     def consumers(self) -> list[list[int]]:

@@ -4,8 +4,6 @@ A restarted run may hold another model altogether. Each job has its own traces, 
 memories, so no rule can compare across a restart.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """`non_finite`: the op that made the NaN or inf that reached the loss or a gradient."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -121,12 +119,10 @@ def _forward_fault(flow: Flow, found: Origin) -> tuple[str, str]:
 
 def _forward_reason(flow: Flow, index: int, stats: Stats) -> tuple[str, str]:
     node, made = flow.nodes[index], f"made {_what(stats)}"
-    op, operands = op_name(node), [s for p in node.producers if (s := flow.fwd[p]) is not None]
+    op, operands = op_name(node), flow.operands(index)
     if trap := forward_trap(flow, index, nan=bool(stats.nans)):
         return f"{made} because {trap.reason}", trap.advice
-    if stats.nans and any(
-        flow.fwd[p] and is_bad(flow.fwd[p]) for p in masks(flow.trace) & {*node.producers}
-    ):
+    if stats.nans and any(is_bad(flow.fwd[p]) for p in masks(flow.trace) & {*node.producers}):
         if "softmax" in op or "attention" in op:
             return f"{made} from a mask", "Check for a row in which every position is masked."
         return f"{made} from a mask's infinities", "Apply the mask with masked_fill, after this op."

@@ -5,8 +5,6 @@ absorbs is never blamed. Statistics hold counts, not positions: where chains mee
 credible origin wins, and then the one that ran first.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from enum import IntEnum
 from heapq import nlargest

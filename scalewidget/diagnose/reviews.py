@@ -1,7 +1,5 @@
 """Judges each trace once. What a trace showed is remembered after the run has dropped the trace."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice

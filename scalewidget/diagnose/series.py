@@ -1,7 +1,5 @@
 """What the rules read of the history. Each read holds the run's lock only while it copies."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import numpy as np

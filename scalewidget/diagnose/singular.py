@@ -1,10 +1,7 @@
 """Ops that have no finite value, or no finite derivative, at some inputs: why, and what to try."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
-from ..data.stats import Stats
 from .flow import Flow, op_name
 
 
@@ -27,13 +24,9 @@ _DIVISOR = Trap("it divides by zero", "Add a small epsilon to the divisor, or cl
 _ARC = Trap("its input reaches ±1", "Clamp its input to just inside ±1.")
 
 
-def _operands(flow: Flow, index: int) -> list[Stats]:
-    return [s for p in flow.nodes[index].producers if (s := flow.fwd[p]) is not None]
-
-
 def forward_trap(flow: Flow, index: int, nan: bool) -> Trap | None:
     """Why the op must give NaN (or else inf) for the finite values that it was given."""
-    op, operands = op_name(flow.nodes[index]), _operands(flow, index)
+    op, operands = op_name(flow.nodes[index]), flow.operands(index)
     if not operands:
         return None
     first = operands[0]
@@ -48,7 +41,7 @@ def forward_trap(flow: Flow, index: int, nan: bool) -> Trap | None:
 
 def backward_trap(flow: Flow, index: int) -> Trap | None:
     """Why the op's derivative is not finite. If no operand was measured, its name decides."""
-    op, operands = op_name(flow.nodes[index]), _operands(flow, index)
+    op, operands = op_name(flow.nodes[index]), flow.operands(index)
     result = flow.fwd[index]
     if op in _LOGS or op in _ROOTS:
         if not operands or (operands[0].zeros and (op != "pow" or operands[0].min >= 0)):

@@ -1,7 +1,5 @@
 """Phrases that the rules' messages share."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Literal
@@ -74,9 +72,14 @@ def common_module(paths: Iterable[str]) -> str:
     return ".".join(names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
-def home(parameters: Iterable[str]) -> str:
-    """The innermost module that holds all of these parameters."""
-    return common_module(name.rpartition(".")[0] for name in parameters)
+def at_parameters(
+    kind: str, severity: Severity, step: int, names: Sequence[str], message: str
+) -> Finding:
+    """It names the first of them, and the innermost module that holds them all."""
+    module = common_module(name.rpartition(".")[0] for name in names)
+    return Finding(
+        kind=kind, severity=severity, message=message, step=step, id=names[0], module=module
+    )
 
 
 def at_node(

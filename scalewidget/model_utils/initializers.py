@@ -1,7 +1,5 @@
 """Weight initializers by name. Each is a distribution with a centre and a width."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -10,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.choices import one_of
-from ..options import whole_number
+from ..data.choices import one_of, whole_number
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "constant": {"value": 0.0},

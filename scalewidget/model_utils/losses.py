@@ -1,7 +1,5 @@
 """Normalising a summed loss."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Picking positions out of a batch of sequences."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

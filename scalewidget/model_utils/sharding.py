@@ -1,7 +1,5 @@
 """Dealing a dataset's items out to workers, in turn."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
@@ -11,7 +9,7 @@ from typing import Any
 import torch.distributed
 from torch.utils.data import IterableDataset, Subset
 
-from ..options import whole_number
+from ..data.choices import whole_number
 
 
 def shard_dataset(dataset: Any, use_multiple_workers: bool, input_context: Any = None) -> Any:

@@ -4,8 +4,6 @@ Capture files an `Incident` for the first of each run of bad steps. The error na
 step's trace shows to be at fault, or else says why no op can be named.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 

@@ -1,7 +1,5 @@
 """`dead`: an activation that is all zero or saturated, and so lets no gradient through."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 

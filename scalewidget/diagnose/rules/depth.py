@@ -4,8 +4,6 @@ A layer's gradient is the L2 norm of that of its output. The first layers are ta
 their largest, so that a branch that is scaled down on purpose does not count.
 """
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 from itertools import accumulate, pairwise

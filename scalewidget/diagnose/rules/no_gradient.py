@@ -3,8 +3,6 @@
 These findings are withdrawn once the parameters do train.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -14,7 +12,7 @@ from ...data.records import OptimizerInfo
 from ..flow import Flow, is_zero
 from ..rule import Evidence
 from ..series import Layers
-from ..wording import home, line, named, some
+from ..wording import at_node, at_parameters, line, named, some
 
 KIND = "no_gradient"
 #: A parameter is fine if it got a gradient in any of this many recent steps, as experts take turns.
@@ -113,13 +111,13 @@ def _absent(flow: Flow, names: list[str]) -> Finding:
             f"{said}: the graph is cut at {named(node)}{line(node)}. "
             f"Remove the detach or no_grad, or freeze {_them(names)}."
         )
-        return _finding(flow.trace.step, node.id, node.module, message, node.op)
+        return at_node(KIND, "warning", flow.trace, cut, "bwd", message)
     else:
         message = (
             f"{said}: no result of {_them(names)} reaches the loss. "
             f"Add it to the loss, or freeze {_them(names)}."
         )
-    return _finding(flow.trace.step, names[0], home(names), message)
+    return _finding(flow.trace.step, names, message)
 
 
 def _cut(flow: Flow, parameters: list[int]) -> int | None:
@@ -143,7 +141,7 @@ def _zero(flow: Flow, names: list[str]) -> Finding:
         f"The gradient of {some(names)} has been exactly zero for {ZERO_STEPS} steps or more. "
         "Look for a factor that is zero, or an op with no slope such as round or sign."
     )
-    return _finding(flow.trace.step, names[0], home(names), message)
+    return _finding(flow.trace.step, names, message)
 
 
 def _unheld(optimizers: OptimizerInfo, recent: Layers) -> dict[str, Finding]:
@@ -155,21 +153,12 @@ def _unheld(optimizers: OptimizerInfo, recent: Layers) -> dict[str, Finding]:
         f"No optimizer holds {some(names)}, so training never changes {_them(names)}. "
         f"Build the optimizer after the model is complete, or freeze {_them(names)}."
     )
-    return {"unheld": _finding(optimizers.step, names[0], home(names), message)}
+    return {"unheld": _finding(optimizers.step, names, message)}
 
 
 def _them(names: Sequence[str]) -> str:
     return "it" if len(names) == 1 else "them"
 
 
-def _finding(step: int, id_: str, module: str, message: str, op: str | None = None) -> Finding:
-    return Finding(
-        kind=KIND,
-        severity="warning",
-        message=message,
-        step=step,
-        id=id_,
-        module=module,
-        op=op,
-        direction="bwd",
-    )
+def _finding(step: int, names: list[str], message: str) -> Finding:
+    return replace(at_parameters(KIND, "warning", step, names, message), direction="bwd")

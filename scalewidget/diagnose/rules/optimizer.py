@@ -1,14 +1,12 @@
 """`optimizer`: weights and gradients were finite, and the update broke the weights."""
 
-from __future__ import annotations
-
 import math
 
 from ...data.finding import Finding
 from ...data.formats import FORMATS
 from ...data.layout import ancestors
 from ..rule import Evidence
-from ..wording import home, number, some
+from ..wording import at_parameters, number, some
 
 KIND = "optimizer"
 
@@ -21,11 +19,7 @@ def finding(run: Evidence, step: int) -> Finding | None:
     weights = history.layers("weight_norm", step - 1, step)
     before, after = weights.at(step - 1), weights.at(step)
     modules = {path for name in after for path in ancestors(name)}
-    known = (
-        {}
-        if flow is None
-        else {n: (flow.nodes[i], flow.fwd[i]) for n, i in flow.parameters.items()}
-    )
+    known = {n: (flow.nodes[i], flow.fwd[i]) for n, i in flow.parameters.items()} if flow else {}
     before |= {name: math.nan for name, (_, s) in known.items() if s and s.finite < s.numel}
     names = [
         name
@@ -56,6 +50,4 @@ def finding(run: Evidence, step: int) -> Finding | None:
             f"{said} from finite gradients. Check the learning rate, the weight decay and any "
             "optimizer state that was loaded."
         )
-    return Finding(
-        kind=KIND, severity="error", message=message, step=step, id=names[0], module=home(names)
-    )
+    return at_parameters(KIND, "error", step, names, message)

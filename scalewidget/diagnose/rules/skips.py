@@ -1,7 +1,5 @@
 """`non_finite`, as a warning: a loss scaler skips step after step."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

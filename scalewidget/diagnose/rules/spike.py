@@ -1,7 +1,5 @@
 """`spike`: a jump in the gradient norm or the loss, and the layer that it is concentrated in."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """`update_ratio`: updates that are far too large, or too small for the dtype to register."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +9,7 @@ from ...data.formats import FORMATS
 from ..flow import Flow
 from ..rule import Evidence, from_then_on
 from ..series import Series
-from ..wording import home, number, percent, some
+from ..wording import at_parameters, number, percent, some
 
 KIND = "update_ratio"
 #: The limits on ‖Δw‖/‖w‖ of a weight matrix in one step: in a job's FIRST_STEPS, and after them.
@@ -30,10 +28,9 @@ FULL_RATE = 0.5
 class _Known:
     #: Whether each parameter was all but zero in the first trace that had it.
     from_zero: dict[str, bool] = field(default_factory=dict)
-    #: The first step that `large`, and that `small`, has yet to judge.
+    #: The first step that `large`, and that `small`, has yet to judge. `small` stops at a finding.
     next_large: int = 0
-    next_small: int = 0
-    found_small: bool = False
+    next_small: float = 0
 
 
 def large(run: Evidence) -> Iterator[Finding | None]:
@@ -50,7 +47,7 @@ def large(run: Evidence) -> Iterator[Finding | None]:
 
 def small(run: Evidence) -> Iterator[Finding]:
     known, history = run.memory(_Known), run.history
-    for step, flow, ratios in () if known.found_small else _measured(run, known.next_small):
+    for step, flow, ratios in _measured(run, known.next_small):
         if _too_small(step, ratios, flow, {}):
             rates = history.model("lr")
             if len(rates[0]) and rates[0][-1] <= step:
@@ -61,7 +58,7 @@ def small(run: Evidence) -> Iterator[Finding]:
             finding = _too_small(step, stepped, flow, own_rates)
             if finding and _at_full_rate(step, rates):
                 yield finding
-                known.found_small = True
+                known.next_small = math.inf
                 return
         known.next_small = step + 1
 
@@ -71,7 +68,7 @@ def explains(update: Finding, other: Finding) -> bool:
     return from_then_on(update, other) and (other.kind, other.step) != ("dead", update.step)
 
 
-def _measured(run: Evidence, since: int) -> Iterator[tuple[int, Flow, dict[str, float]]]:
+def _measured(run: Evidence, since: float) -> Iterator[tuple[int, Flow, dict[str, float]]]:
     """Update ratios are measured on captured steps, whose traces tell the shapes and dtypes."""
     for step, flow in run.flows.items():
         if step >= since and (ratios := run.history.layers(KIND, step, step).at(step)):
@@ -96,7 +93,7 @@ def _too_large(
         f"{percent(ratios[names[0]])} of the weights' own size, where about 0.1% is usual. "
         "Lower the learning rate, or warm it up."
     )
-    return _finding(step, names, message)
+    return at_parameters(KIND, "warning", step, names, message)
 
 
 def _at_full_rate(step: int, rates: Series) -> bool:
@@ -136,10 +133,4 @@ def _too_small(
         f"{number(max(ratios[name] for name in names))} of their size, and {dtype} resolves "
         f"{number(FORMATS[dtype].roundoff)}. {advice}."
     )
-    return _finding(step, names, message)
-
-
-def _finding(step: int, names: list[str], message: str) -> Finding:
-    return Finding(
-        kind=KIND, severity="warning", message=message, step=step, id=names[0], module=home(names)
-    )
+    return at_parameters(KIND, "warning", step, names, message)

@@ -1,7 +1,5 @@
 """`range`: values close to overflow, or gradients largely flushed to zero, in their own dtype."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator
 
@@ -113,10 +111,10 @@ def _flushed(flow: Flow) -> Finding | None:
     assert stats is not None
     others = f", as in {len(flushed) - 1} earlier layers" if len(flushed) > 2 else ""
     advice = "Scale the loss up with a GradScaler, or use bfloat16"
-    if node.dtype != "float16" or flow.trace.loss_scale != 1:
-        advice = (
-            "Find what makes it so small" if node.dtype != "float16" else "Raise the loss scale"
-        )
+    if node.dtype != "float16":
+        advice = "Find what makes it so small"
+    elif flow.trace.loss_scale != 1:
+        advice = "Raise the loss scale"
     message = (
         f"The gradient of {named(node)} is too small for {node.dtype}, and "
         f"{percent(stats.zeros / stats.numel)} of it is zero{others}. {advice}."
