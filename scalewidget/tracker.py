@@ -107,8 +107,7 @@ class Tracker:
         if start := options.start_step or self._data.last_step:
             self._data.add(Restart(start))
         self._data.add(*probed, place, *distributed.notices(model, place))
-        if lost := features.notices():
-            self._data.warn("torch", " ".join(lost))
+        self._tell_what_torch_lacks()
         self._run: Run = Run._of(self._data, self._settle, log_dir=options.log_dir)
         every = options.every or (distributed.EVERY if place.ranks > 1 else None)
         self._session = TrainingSession(
@@ -231,13 +230,18 @@ class Tracker:
         # and it does not run in processes that are forked from this one.
         self._at_exit = multiprocessing.util.Finalize(None, self.detach, exitpriority=0)
 
-    def _settle(self) -> None:
+    def _tell_what_torch_lacks(self) -> None:
+        """Some names, such as FSDP's, are missed only once training comes to need them."""
+        if (text := " ".join(features.notices())) and text != self._data.notices.get("torch"):
+            self._data.warn("torch", text)
+
+    def _settle(self, between_cells: bool = False) -> None:
         if self._session is not None:
-            self._session.settle()
+            self._session.settle(between_cells)
+            self._tell_what_torch_lacks()
 
     def _after_cell(self, _result: object = None) -> None:
-        if self._session is not None:
-            self._session.settle(True)
+        self._settle(between_cells=True)
 
     def _charge(self, seconds: float) -> None:
         """Counts a view's work as part of the overhead."""
@@ -245,8 +249,8 @@ class Tracker:
             session.budget.spent += seconds
 
     def _stop(self, state: Any) -> None:
-        if self._session is not None and state != "failed":
-            self._session.settle()
+        if state != "failed":
+            self._settle()
         session, self._session = self._session, None
         if session is None:
             return

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ..torch_api.script import is_scripted
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -60,7 +62,7 @@ def entry_point(module: torch.nn.Module) -> Entry:
 
 def describe_forward(module: torch.nn.Module) -> Entry:
     owner = type(module).__name__
-    if isinstance(module, torch.jit.ScriptModule):
+    if is_scripted(module):
         kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
         scripted = tuple(
             inspect.Parameter(a.name, kind, default=None if a.has_default_value() else empty)

@@ -26,6 +26,7 @@ class Loss(enum.Enum):
     CHECKPOINT = "a model called inside a re-entrant checkpoint is taken to be evaluating"
     WRITES = "a backward pass of another model may be counted as one of this model's"
     SHAPES = "the graph's edges show no shapes"
+    PIPELINE = "a pipeline's loss may be shown as the sum over its micro-batches, not their mean"
     FSDP = "parameters that FSDP has gathered may show no gradient"
 
 

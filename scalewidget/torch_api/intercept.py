@@ -27,6 +27,7 @@ from .features import find
 from .modes import count_modes
 from .patches import Patch, all_on_top, is_torchs_own, lasting
 from .replicas import wrap_data_parallel
+from .script import is_tracing
 from .undo import Undo
 
 
@@ -185,7 +186,7 @@ def _module_call(patch: Patch) -> Callable:
                 break
         else:
             return patch.original(module, *args, **kwargs)
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or is_tracing():
             return patch.original(module, *args, **kwargs)
         call, told = Call(args, kwargs, module, in_compiled_region()), []
         try:

@@ -6,13 +6,14 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from .features import Loss, need
 from .patches import Patch, around
 
 PACKAGE = "torch.distributed.pipelining.schedules"
 
 
 def schedule_class() -> Any:
-    return getattr(sys.modules[PACKAGE], "_PipelineSchedule", ())
+    return need("distributed.pipelining.schedules._PipelineSchedule", Loss.PIPELINE, ())
 
 
 def divisor_of(schedule: Any) -> int:

@@ -6,11 +6,19 @@ from torch import nn
 
 from scalewidget.batches import text_batch
 
+from ..marks import needs_torchscript
 from .models import VOCAB, Bigram, ids_of, run
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-@pytest.mark.parametrize("wrap", [lambda model: model, torch.compile, torch.jit.script])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: model,
+        torch.compile,
+        pytest.param(lambda model: torch.jit.script(model), marks=needs_torchscript),
+    ],
+)
 def test_labels_are_the_inputs_moved_on_and_nothing_is_padded(wrap, bare_tokenizer):
     batch = text_batch(wrap(Bigram()), bare_tokenizer, texts=["abcde", "f", "ghij"], seq_len=3)
     inputs, labels = batch.args

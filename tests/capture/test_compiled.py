@@ -9,6 +9,7 @@ from torch._dynamo.testing import CompileCounter
 
 from scalewidget import Tracker
 
+from ..marks import HAS_TORCHSCRIPT, needs_torchscript
 from .truth import batch, close, mlp, norm, rows_of, series, train
 
 
@@ -110,7 +111,10 @@ def test_a_compiled_training_step():
     assert run(track=False) == run(track=True)
 
 
-@pytest.mark.parametrize("how", [torch.jit.script, lambda m: torch.jit.trace(m, batch()[0])])
+@needs_torchscript
+@pytest.mark.parametrize(
+    "how", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, batch()[0])]
+)
 def test_torchscript(how):
     model = how(mlp(nn.BatchNorm1d(16)))
     tracker = Tracker(model, inputs=batch()[0])
@@ -124,7 +128,9 @@ def test_torchscript(how):
 def test_tracing_and_export_still_work_while_attached():
     model, x = mlp(), batch()[0]
     tracker = Tracker(model)
-    made = torch.fx.symbolic_trace(model), torch.jit.trace(model, x, check_trace=False)
+    made = (torch.fx.symbolic_trace(model),)
+    if HAS_TORCHSCRIPT:
+        made += (torch.jit.trace(model, x, check_trace=False),)
     made += (torch.export.export(model, (x,), strict=False).module(),)
     assert tracker.run.captured_steps == []
     for other in made:

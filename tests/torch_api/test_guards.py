@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from scalewidget import Tracker
 from scalewidget.torch_api import autograd, distributed, features, tensors
 
 NO_OPS, NO_PROBE = "ops and activations are not recorded", "there is no probe"
@@ -70,6 +71,15 @@ def test_the_notice_names_the_version_the_name_and_the_loss(tracked, name, lost)
 def test_a_name_with_a_public_stand_in_costs_nothing(tracked):
     for name in ("_C._current_graph_task_id", "_C._set_grad_enabled", "nn.Module._parameters"):
         assert tracked[f"torch.{name}"]["notices"] == ""
+
+
+def test_a_name_that_is_missed_during_training_is_told_once(monkeypatch):
+    monkeypatch.setattr(features, "_missing", {})
+    tracker = Tracker(_model := torch.nn.Linear(2, 2))
+    assert features.need("no_such_name", features.Loss.PIPELINE, "instead") == "instead"
+    with pytest.warns(RuntimeWarning, match="has no torch.no_such_name, so a pipeline") as told:
+        tracker.run.history(), tracker.detach()
+    assert list(tracker.run._data.notices.values()) == [str(each.message) for each in told]
 
 
 def test_addresses_without_const_data_ptr():

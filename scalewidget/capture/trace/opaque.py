@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ...torch_api.dynamo import uncompiled
+from ...torch_api.script import is_scripted
 from ..values import tensors_in
 
 
@@ -31,7 +32,7 @@ _FUSING = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEnco
 
 
 def opacity(module: nn.Module, arguments: object, explicit: bool) -> Opaque | None:
-    if isinstance(module, torch.jit.ScriptModule) or uncompiled(module) is not module:
+    if is_scripted(module) or uncompiled(module) is not module:
         return COMPILED
     if isinstance(module, _FUSING) and not module.training and not explicit:
         # Any mode turns off torch's fused path, which changes the last bits of the result.
