@@ -327,11 +327,13 @@ def test_a_row_picked_from_a_list_is_revealed_and_escape_keeps_the_place(samples
     assert grid.evaluate("grid => grid.scrollTop") == 100
 
 
-def test_the_number_format_outlives_a_reload_and_a_new_widget(samples, flagged, show):
-    samples.reload()
-    expect(samples.widget().get_by_label("Number format")).to_have_value("float8_e4m3fn")
-    samples.run("w.close()")
-    expect(show("stack_trace()").get_by_label("Number format")).to_have_value("float8_e4m3fn")
+def test_the_number_format_outlives_a_reload_and_a_new_widget(nb):
+    nb.run("from tests.browser.samples import *; w = Sample(stack_trace()); w")
+    nb.widget().get_by_label("Number format").select_option("float8_e4m3fn")
+    nb.reload()
+    expect(nb.widget().get_by_label("Number format")).to_have_value("float8_e4m3fn")
+    nb.run("Sample(stack_trace())")
+    expect(nb.widget(1).get_by_label("Number format")).to_have_value("float8_e4m3fn")
 
 
 def test_each_call_of_a_module_has_its_own_output(samples, show):
