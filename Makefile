@@ -7,6 +7,7 @@ MODULES := node_modules/.installed
 XLNSTORCH := .venv/xlnstorch-1.0.0
 TIMM := .venv/timm-1.0.32
 PEERS := .venv/peers
+WIDGETS_7 := .venv/ipywidgets-7.7.1
 # The server refuses to start as root (in a container, say) unless told to.
 LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
 STACKS_FOLDER ?= $(HOME)/.cache/scalewidget-stacks
@@ -35,7 +36,7 @@ lint: programs $(ENV) $(MODULES)
 test-js: programs $(ENV) $(MODULES)
 	npm run --silent test
 
-test-python: programs $(ENV) $(XLNSTORCH) $(TIMM) bundle
+test-python: programs $(ENV) $(XLNSTORCH) $(TIMM) $(WIDGETS_7) bundle
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 # Install the last commit into clean environments, and draw the dashboard there. Takes minutes.
@@ -86,6 +87,11 @@ $(XLNSTORCH): | $(ENV)
 # In folders of their own, with no dependencies, so that they bring no second torch.
 $(TIMM): | $(ENV)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ timm==1.0.32
+
+# Colab's widget libraries, with the JupyterLab extensions that go with them.
+$(WIDGETS_7): | $(ENV)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ ipywidgets==7.7.1 \
+		jupyterlab-widgets==1.1.11 anywidget==0.9.21 bqplot==0.12.47 ipython-genutils==0.2.0
 
 $(PEERS): | $(ENV)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ \

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import multiprocessing.util
-import sys
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from . import hosts
 from .capture import distributed
 from .capture.rerun.probe import probe, warm_up
 from .capture.training import TrainingSession
@@ -124,10 +124,8 @@ class Tracker:
         self._on_freed = weakref.finalize(self._tree.root, self.detach)
         self._on_freed.atexit = False
         intercept.watch(self._session)
-        self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        if self._shell is not None:
-            self._shell.events.register("post_run_cell", self._after_cell)
-        if not hasattr(self._shell, "kernel"):
+        self._stop_following_cells = hosts.after_each_cell(self._after_cell)
+        if not hasattr(hosts.ipython_shell(), "kernel"):
             self._data.sinks.append(errors := FirstError(self._data, self._run._diagnosis.findings))
             errors.add(tuple(probed))
 
@@ -257,8 +255,7 @@ class Tracker:
         session.close()
         self._on_freed.detach()
         del _attached[self._key]
-        if self._shell is not None:
-            self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._stop_following_cells()
         self._data.add(self._data.status.but(state=state))
         if state != "failed":  # `_fail` closes the log, once its notice is in it
             self._close_log()

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from torch import Tensor, nn
 
+from . import hosts
 from .data.records import ModelInfo, Status
 from .data.run_data import RunData
 from .data.words import suggestion
@@ -23,7 +24,7 @@ from .views.dashboard import Dashboard
 from .views.fallback import fallback_html, summary_line
 from .views.feed import Feed, Feeds
 from .views.pair import pair_summary
-from .views.publisher import Publisher
+from .views.publisher import MainThreadPublisher, Publisher
 from .views.still import Still
 
 if TYPE_CHECKING:
@@ -203,6 +204,7 @@ class ScaleWidget(Dashboard):
                     shown._data.sinks.remove(self._publisher)
             self._publisher = None
             self._stop_following_cells()
+            self._shell = None
             if not sys.is_finalizing():  # a kernel that shuts down leaves the picture
                 self._still.remove()
         super().close()
@@ -257,22 +259,24 @@ class ScaleWidget(Dashboard):
         self._run, self._data = run, run._data
         #: Each with whether it follows the selection.
         self._charts: list[tuple[NormChart, bool]] = []
-        self._still = Still(f"scalewidget-{self._id}", self._summary)
+        # Colab may drop what any thread but the main one sends.
+        threads = not hosts.in_colab()
+        self._still = Still(f"scalewidget-{self._id}", self._summary, timed=threads)
         other = self._other
         feed = (
             Feeds([Feed(run._data), Feed(other._data)])
             if other
             else Feed(run._data, run._diagnosis.findings)
         )
-        self._publisher = Publisher(feed, self._deliver, self._charge, run._data.add)
+        publisher = Publisher if threads else MainThreadPublisher
+        self._publisher = publisher(feed, self._deliver, self._charge, run._data.add)
         self._publisher.snapshot()
         for shown in filter(None, (run, other)):
             shown._data.sinks.append(self._publisher)
         self.on_msg(self._resync)
         self.observe(self._refresh_charts, "selected")
-        self._shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        if self._shell is not None:
-            self._shell.events.register("post_run_cell", self._after_cell)
+        self._shell = hosts.ipython_shell()
+        self._stop_following_cells = hosts.after_each_cell(self._after_cell)
 
     def _summary(self) -> dict[str, str]:
         if self._other is not None:
@@ -308,11 +312,6 @@ class ScaleWidget(Dashboard):
         if self._publisher is not None:
             self._publisher.flush()
             self._still.refresh()
-
-    def _stop_following_cells(self) -> None:
-        if self._shell is not None:
-            self._shell.events.unregister("post_run_cell", self._after_cell)
-            self._shell = None
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict, dict] | None:
         for shown in filter(None, (self._run, self._other)):

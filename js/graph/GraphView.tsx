@@ -174,6 +174,8 @@ function noticeOf({ structure, bwd }: Trace, picture: Picture | null): string | 
       : `${refused.title} stays`;
     return `${which} folded: too much to lay out at once. Close other boxes, or show one module alone.`;
   }
+  if (picture?.plan.failure)
+    return `This is a rough layout, because Graphviz can't run: ${picture.plan.failure}.`;
   if (structure.graphNodes.length) return null;
   if (bwd.some(Boolean))
     return "This step's autograd graph was not recorded, so these are its forward ops.";

@@ -39,7 +39,7 @@ function keepKeys(root: HTMLElement): void {
 /** A control that removes itself hands the keyboard to the view, and not to the page. */
 function keepFocus(root: HTMLElement): void {
   const watch = (): void => {
-    const held = document.activeElement;
+    const held = (root.getRootNode() as Document | ShadowRoot).activeElement;
     requestAnimationFrame(() => {
       if (held?.isConnected || document.activeElement !== document.body) return;
       const heir =

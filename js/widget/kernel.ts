@@ -11,14 +11,14 @@ interface Kernel {
   statusChanged?: Record<"connect" | "disconnect", (slot: () => void) => void>;
 }
 
-/** What JupyterLab's and Notebook 7's widget managers expose. Other hosts have no `kernel`. */
+/** What the widget managers of Jupyter and VS Code expose. Colab's and marimo's have no `kernel`. */
 interface Manager {
   kernel?: Kernel | null;
   get_model?(id: string): Promise<{ comm_live?: boolean }>;
 }
 
 export async function watchKernel(model: Model, store: Store, closed: () => boolean) {
-  const manager = model.widget_manager as unknown as Manager;
+  const manager = (model.widget_manager ?? {}) as unknown as Manager;
   const first = manager.kernel;
   // A widget that was restored from the notebook's file never had a live comm.
   const own = await manager.get_model?.(model.get("_id")).catch(() => undefined);

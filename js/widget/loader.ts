@@ -1,6 +1,6 @@
 /**
  * The widget's `_esm`, which is sent and saved with every widget, and so is tiny. It holds updates
- * from the start, fetches the app from the kernel's shared asset widget, and hands over to it.
+ * from the start, fetches the app from the kernel's asset widget, and hands over to it.
  */
 import type { AnyWidget } from "@anywidget/types";
 import type * as App from "../app";
@@ -11,35 +11,50 @@ import type { Channel, Deliver, Model } from "./model";
 const CHANNELS: Channel[] = ["_snapshot", "_increment"];
 const MISSING =
   "scalewidget is waiting for the kernel to send its display code. If the kernel has stopped, run this cell again.";
+const ELSEWHERE = "w.run.save_html(path) writes the dashboard to a file instead.";
 
-// Each widget has its own copy of this module, so the page holds the apps, by asset widget.
+// Each widget has its own copy of this module, so the page holds the apps, by their files' digest.
 const page = globalThis as { scalewidgetApps?: Map<string, Promise<typeof App>> };
 page.scalewidgetApps ??= new Map();
 const apps = page.scalewidgetApps;
 
-async function start(model: Model, id: string): Promise<typeof App> {
-  return startApp((await model.widget_manager.get_model<{ files: Files }>(id)).get("files"));
+/** Null if the page has no asset widget, or has only its saved state without the binary parts. */
+async function findFiles(model: Model): Promise<Files | null> {
+  try {
+    const id = model.get("_assets").replace("IPY_MODEL_", "");
+    const files = (await model.widget_manager.get_model<{ files: Files }>(id)).get("files");
+    return files["app.js"] ? files : null;
+  } catch {
+    return null;
+  }
 }
 
-/** The asset widget may be restored after this one, or be closed: then the kernel makes another. */
+/** The asset widget may be restored after this one, or never: then the kernel sends the files. */
 async function load(model: Model, closed: () => boolean, late: () => void): Promise<typeof App> {
-  for (let attempt = 0; ; attempt++) {
-    const id = model.get("_assets").replace("IPY_MODEL_", "");
-    const app = apps.get(id) ?? start(model, id);
-    apps.set(id, app);
-    try {
-      return await app;
-    } catch (error) {
-      apps.delete(id);
-      if (closed()) throw error;
-      if (attempt === 4) {
-        console.warn("scalewidget:", error);
-        late();
-        model.send({ type: "assets" });
-      }
-      await new Promise((resolve) => setTimeout(resolve, Math.min(50 * 2 ** attempt, 1000)));
+  const digest = model.get("_digest");
+  let sent: Files | undefined;
+  model.on("msg:custom", ({ type, names }: { type: string; names: string[] }, buffers) => {
+    if (type !== "assets") return;
+    sent = Object.fromEntries(names.map((name, i) => [name, buffers[i] as BlobPart]));
+  });
+  for (let attempt = 0; !closed(); attempt++) {
+    const files = apps.has(digest) ? null : (sent ?? (await findFiles(model)));
+    const app = apps.get(digest) ?? (files && startApp(files));
+    if (app) {
+      apps.set(digest, app);
+      return app;
     }
+    if (attempt === 4) {
+      late();
+      try {
+        model.send({ type: "assets" });
+      } catch {
+        // Saved widget state has no kernel to ask.
+      }
+    }
+    await new Promise((resolve) => setTimeout(resolve, Math.min(50 * 2 ** attempt, 1000)));
   }
+  throw new Error("the widget was closed");
 }
 
 const widget: AnyWidget = () => {
@@ -76,11 +91,18 @@ const widget: AnyWidget = () => {
     async render({ el, model }) {
       const waiting = el.appendChild(document.createElement("div"));
       late.then(() => waiting.append(MISSING));
-      const [app, store] = await ready;
+      const loaded = await ready.catch((error) => {
+        waiting.textContent = `scalewidget could not start in this page (${error}). ${ELSEWHERE}`;
+      });
+      if (!loaded) return;
+      const [app, store] = loaded;
       // The static picture is the next output. It comes back into sight when this view is removed.
       const still = `.scalewidget-${model.get("_id")}`;
       const textContent = `${still},.jp-OutputArea-child:has(${still}){display:none!important}`;
       waiting.replaceWith(Object.assign(document.createElement("style"), { textContent }));
+      // The page's style sheets don't reach into a shadow root, which is where marimo puts a view.
+      const styles = document.getElementById("scalewidget-style")?.cloneNode(true);
+      if (styles && el.getRootNode() instanceof ShadowRoot) el.append(styles);
       return app.mount(el, store);
     },
   };

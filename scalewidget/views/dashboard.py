@@ -14,7 +14,7 @@ import traitlets
 
 from ..data.run_data import RunData
 from ..data.stats import SCALE_METRICS
-from .assets import Assets, shared_assets
+from .assets import Assets, open_assets, release
 from .bundle import read_static
 from .fallback import fallback_html, summary_line
 
@@ -45,6 +45,7 @@ class Dashboard(anywidget.AnyWidget):
     _snapshot = _update_trait()
     _increment = _update_trait()
     _assets = traitlets.Instance(Assets).tag(sync=True, to_json=lambda assets, _: assets.reference)
+    _digest = traitlets.Unicode().tag(sync=True)
 
     #: Its `model_id`, which anywidget doesn't tell the browser. It also names the static picture.
     _id = traitlets.Unicode().tag(sync=True)
@@ -62,8 +63,14 @@ class Dashboard(anywidget.AnyWidget):
         self._data = data
         self._esm = read_static("loader.js").decode()
         own = uuid.uuid4().hex
-        super().__init__(_assets=shared_assets(), model_id=own, _id=own, **traits)
+        assets = open_assets()
+        super().__init__(_assets=assets, _digest=assets.digest, model_id=own, _id=own, **traits)
         self.on_msg(self._on_request)
+
+    def close(self) -> None:
+        if self.comm is not None:
+            release(self._assets)
+        super().close()
 
     def _summary(self) -> dict[str, str]:
         """What to show where the widget cannot run, by MIME type."""
@@ -71,14 +78,17 @@ class Dashboard(anywidget.AnyWidget):
 
     def _on_request(self, _widget: object, message: object, _buffers: object) -> None:
         match message:
+            # The page can't find the asset widget, so its files go by this widget's own channel.
             case {"type": "assets"}:
-                self._assets = shared_assets()
+                files = self._assets.files
+                self.send({"type": "assets", "names": list(files)}, list(files.values()))
             # Modules that the browser opened by itself. A value set here since then wins.
             case {"type": "expand", "was": was, "now": now} if was == list(self.expanded):
                 self.set_state({"expanded": now})
 
     def _repr_mimebundle_(self, **kwargs: Any) -> tuple[dict, dict] | None:
-        self._assets = shared_assets()
+        if self.comm is not None and self._assets.comm is None:
+            self._assets = open_assets()
         if hasattr(super(), "_repr_mimebundle_"):
             bundle = super()._repr_mimebundle_(**kwargs)
         else:  # ipywidgets 7, with an early anywidget 0.9

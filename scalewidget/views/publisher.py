@@ -1,11 +1,13 @@
 """Sends a run's changes to a view from a background thread, a few times a second.
 
 Training only sets a flag. The thread lives while changes keep coming, so the last step arrives
-even when the loop has ended and the cell goes on.
+even when the loop has ended and the cell goes on. `MainThreadPublisher` is for hosts where
+that thread's messages may be lost.
 """
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +20,10 @@ CPU_SHARE = 0.02
 #: A view that opens during a busy cell gets only the snapshot and the latest increment, so the
 #: snapshot is renewed: often at first, then at most at this many bytes a second.
 SNAPSHOT_RATE = 200_000
+#: The pauses that a `MainThreadPublisher` can save up, and so the updates that it sends in a row.
+BURST = 5
+#: Seconds for which its main thread must have added nothing before the background thread sends.
+SILENCE = 2.0
 
 #: Takes whether it is a snapshot, and {"seq": …, "time": the clock at sending, "frames": […]}.
 Send = Callable[[bool, dict], None]
@@ -115,4 +121,56 @@ class Publisher:
             self._try(self._update)
             cost = time.thread_time() - start
             self._charge(cost)
-            pause = min(max(cost / CPU_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)
+            pause = _pause_after(cost)
+
+
+class MainThreadPublisher(Publisher):
+    """Sends from the main thread as training adds records, and after each cell.
+
+    A slow step's records come in a few parts, and each is sent at once. A fast loop's are sent a
+    few times a second. The background thread sends only what is left when the main thread has
+    gone quiet, or a folder that is followed. That may be lost, so a snapshot comes next.
+    """
+
+    _due = _last_added = -math.inf
+    #: Whether the browser may have missed an update.
+    _in_doubt = False
+
+    def add(self, records: object) -> None:
+        super().add(records)
+        if not _on_main_thread():
+            return
+        due = self._due
+        self._last_added = start = time.monotonic()
+        if start < due or self._closed:
+            return
+        try:
+            self._due = math.inf  # an update may itself add a notice to the run
+            self._try(self.snapshot if self._in_doubt else self._update)
+        except KeyboardInterrupt:
+            self._in_doubt = True  # the feed may have moved past frames that were never sent
+            raise
+        finally:
+            pause = _pause_after(time.monotonic() - start)
+            self._due = max(due, start - (BURST - 1) * pause) + pause
+
+    def flush(self) -> None:
+        self._changed |= self._in_doubt
+        super().flush()
+
+    def _update(self) -> None:
+        if _on_main_thread() or time.monotonic() > self._last_added + SILENCE:
+            super()._update()
+
+    def _publish(self, is_snapshot: bool, frames: list[bytes]) -> int:
+        size = super()._publish(is_snapshot, frames)
+        self._in_doubt = not _on_main_thread() or (self._in_doubt and not is_snapshot)
+        return size
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def _pause_after(cost: float) -> float:
+    return min(max(cost / CPU_SHARE, SHORTEST_PAUSE), LONGEST_PAUSE)

@@ -21,9 +21,12 @@ _STYLE = (
 
 
 class Still:
-    def __init__(self, name: str, draw: Callable[[], Mapping[str, str]]) -> None:
-        """`name` is its display id and its CSS class. `draw` gives its contents by MIME type."""
-        self._name, self._draw = name, draw
+    def __init__(self, name: str, draw: Callable[[], Mapping[str, str]], timed: bool = True):
+        """`name` is its display id and its CSS class. `draw` gives its contents by MIME type.
+
+        Unless it is `timed`, only `refresh` redraws it, and no background thread does.
+        """
+        self._name, self._draw, self._timed = name, draw, timed
         self._lock = threading.RLock()
         self._publish: Callable[..., None] | None = None
         self._shown: dict[str, str] = {}
@@ -47,7 +50,8 @@ class Still:
             if self._publish is not None and self._timer is None:
                 self._timer = threading.Timer(PAUSE, self.refresh)
                 self._timer.daemon = True
-                self._timer.start()
+                if self._timed:
+                    self._timer.start()
 
     def remove(self) -> None:
         with self._lock:
