@@ -32,7 +32,10 @@ def test_an_optimizer_of_master_copies_gets_a_notice_that_says_what_to_call(clea
         if clears:
             model.zero_grad()
     assert "call .step()" in _notice(tracker)
-    assert ("0.weight", "bwd") in rows_of(tracker.run).index
+    with pytest.warns(Warning, match=r"call \.step\(\)") as warned:
+        rows = [rows_of(tracker.run) for _ in range(2)]
+    assert ("0.weight", "bwd") in rows[1].index
+    assert len(warned) == 1
     tracker.step()
     assert not _notice(tracker)
 

@@ -63,6 +63,12 @@ STACKS = {
     "colab": Stack("python=3.13", COLAB, tests=WIDER),
     "2.12": Stack("python=3.11 pytorch=2.12.*=cpu*"),
     "newest": Stack("python=3.11", "--upgrade torch"),
+    "trainers": Stack(
+        "python=3.11",
+        "torch==2.13.0",
+        tools="accelerate peft deepspeed==0.20.3 bitsandbytes==0.51.0",
+        tests="tests/libraries -m heavy",
+    ),
 }
 
 

@@ -164,6 +164,26 @@ def refusal(engine):
         return str(error)
 
 
+def train_into_a_fault(folder):
+    """Goes on from step 100, for long enough to diagnose, until rank 1 is given a NaN."""
+    import deepspeed
+
+    model = fresh_net()
+    config = {"train_micro_batch_size_per_gpu": 6, "zero_optimization": {"stage": 2}}
+    config["zero_optimization"] |= {"reduce_bucket_size": 1000}
+    optimizer = torch.optim.Adam(groups_of(model))
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    engine.global_steps = 100  # as `load_checkpoint` sets it
+    with Tracker(engine, every=5, log_dir=folder / "fault") as tracker:
+        for step in range(101, 116):
+            findings = [finding.message for finding in tracker.run.findings()]
+            spoilt = (step, engine.global_rank) == (115, 1)
+            output = engine(batch(step, 0, engine.global_rank))
+            engine.backward(loss_of((output.abs() - 100 * spoilt).sqrt()))
+            engine.step()
+    return findings
+
+
 def train_with_trainer(folder):
     """transformers' Trainer makes the engine itself, after the tracker has been attached."""
     import transformers
@@ -209,8 +229,8 @@ def main(folder, *names):
     deepspeed.init_distributed("gloo")
     folder, results = Path(folder), {}
     for name in names:
-        if name == "trainer":
-            results[name] = train_with_trainer(folder)
+        if whole_job := {"trainer": train_with_trainer, "fault": train_into_a_fault}.get(name):
+            results[name] = whole_job(folder)
         else:
             results[name] = [train(name, path, collectives) for path in (None, folder / name)]
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(results))

@@ -51,6 +51,7 @@ def test_a_probe_has_the_rows_of_the_model_in_memory(how, tmp_path):
     assert_same_rows(rows_of(run), want)
     assert run._data.info.parameters == sum(p.numel() for p in twin.parameters())
     assert_identical(model(x), twin(x))
+    assert {node.source[0] for node in run._trace(0).nodes if node.source} == {__file__}
 
 
 def test_a_head_trains_on_top_of_offloaded_weights(tmp_path):

@@ -90,6 +90,7 @@ def test_replicas_rows_are_merged_into_those_of_the_whole_batch(how, size):
     assert [read for id_, read in reads.items() if ":gather#" in id_] == [{f"{prefix}2:linear#0"}]
     tanh = {trace.nodes[n.row].op for n in trace.graph.nodes if n.label.startswith("Tanh")}
     assert tanh == {"tanh"}
+    assert {node.source[0] for node in trace.nodes if node.source} == {__file__}
 
 
 def test_replicas_run_at_the_same_time():

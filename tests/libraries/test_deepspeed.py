@@ -20,7 +20,7 @@ CASES = [(2, name) for name in job.SETTINGS] + [(1, name) for name in ON_ONE_RAN
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     found = {}
-    for ranks, names in {1: ON_ONE_RANK, 2: [*job.SETTINGS, "trainer"]}.items():
+    for ranks, names in {1: ON_ONE_RANK, 2: [*job.SETTINGS, "fault", "trainer"]}.items():
         found[ranks] = tmp_path_factory.mktemp("deepspeed")
         launch(job.__name__, ranks, found[ranks], *names)
     return found
@@ -151,3 +151,12 @@ def test_the_trainer_logs_what_we_chart(folders):
     assert rows.loc["transformer.h.0.mlp.c_fc:addmm#0", "bwd"].numel == 2 * 2 * 2 * 8 * 32
     assert rows.loc["transformer.wte.weight", "bwd"].numel == 31 * 8
     assert not run.findings()
+
+
+def test_a_resumed_job_has_no_findings_until_one_rank_goes_wrong(folders):
+    for rank in range(2):  # each holds nothing at all of some weights
+        assert json.loads((folders[2] / f"{rank}.json").read_text())["fault"] == []
+    run = Run.load(folders[2] / "fault")
+    assert list(series(run, "loss")) == list(range(101, 116))
+    [finding] = run.findings()
+    assert (finding.step, finding.rank, finding.op) == (115, 1, "sqrt")

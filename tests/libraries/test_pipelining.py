@@ -1,4 +1,4 @@
-"""Real pipeline schedules on two ranks, against their own losses and one float64 model."""
+"""Real pipeline schedules on CPU ranks, against their own losses and one float64 model."""
 
 import json
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.heavy
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    launch(job.__name__, 2, path := tmp_path_factory.mktemp("pipeline"))
+    launch(job.__name__, 2, path := tmp_path_factory.mktemp("pipeline"), *job.SCHEDULES)
     return path
 
 
@@ -56,7 +56,7 @@ def test_training_is_bit_identical(folder, name):
 @pytest.mark.parametrize("name", job.SCHEDULES)
 def test_loss_and_norms_are_those_of_one_model(folder, name):
     run, factor = Run.load(folder / name), job.MICRO_BATCHES if name == "summed" else 1
-    losses = _said(folder, name, 1)[1]["losses"]
+    losses = _said(folder, name, 0 if name == "v-shaped" else 1)[1]["losses"]
     assert series(run, "loss") == close([factor * sum(own) / len(own) for own in losses])
     for metric, values in _one_model(factor)[0].items():
         assert series(run, metric) == close(values), metric
@@ -78,3 +78,18 @@ def test_micro_batches_share_their_rows(folder, name, step):
     assert sum(node.op == "tanh" for node in run._trace(step).nodes) == job.LAYERS
     assert sum(node.op == "mse_loss" for node in run._trace(step).nodes) == 1
     assert run.steps[0] == 1  # the pass that learns the shapes is no picture of the model
+
+
+def test_two_pipelines_that_shard_their_weights(tmp_path):
+    launch(job.__name__, 4, tmp_path, *job.DOUBLED)
+    for name in job.DOUBLED:
+        for rank in range(4):
+            tracked, untracked = _said(tmp_path, name, rank)
+            assert tracked == untracked
+        run, (metrics, tensors) = Run.load(tmp_path / name), _one_model(1)
+        for metric, values in metrics.items():
+            assert series(run, metric) == close(values), (name, metric)
+        assert series(run, "system/batch_size") == {1: 8, 2: 8}
+        for direction, tensor in zip(("fwd", "bwd"), tensors[2]["layer3.0.weight"], strict=True):
+            assert_row(rows_of(run, 2), "layer3.0.weight", direction, tensor, exact=False)
+        assert not run.findings()

@@ -6,6 +6,7 @@ No other code knows of these libraries, and none of them is ever imported from h
 from __future__ import annotations
 
 import sys
+from types import FrameType
 
 from .accelerate import Accelerate
 from .bitsandbytes import BitsAndBytes
@@ -18,3 +19,11 @@ LIBRARIES: list[Library] = [Accelerate(), BitsAndBytes(), DeepSpeed(), Pipelinin
 
 def loaded() -> list[Library]:
     return [library for library in LIBRARIES if library.package in sys.modules]
+
+
+_PACKAGES = frozenset(library.package.partition(".")[0] for library in LIBRARIES)
+
+
+def runs(frame: FrameType) -> bool:
+    """Whether the frame is one of these libraries', and so no line of the user's."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _PACKAGES

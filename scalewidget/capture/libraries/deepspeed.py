@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ...data.records import Notice, Shard
 from ...measure import Pending, Unmeasured
 from ...measure.adapters import stored
+from ...torch_api.distributed import in_process_group
 from ...torch_api.patches import around
 from ...torch_api.unseen import plain_ops
 from ..loop.step import Backward, Scaled, Update
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
     from ..loop.session import Session
 
 _ENGINE = "deepspeed.runtime.engine"
-_SWAPPED = Unmeasured("DeepSpeed has swapped it out to disk.")
+_SWAPPED = Unmeasured("DeepSpeed keeps it on disk, or on other ranks.")
 MODEL_PARALLEL = Notice(
     "deepspeed/model_parallel",
     "DeepSpeed's own pipeline, tensor and expert parallelism are not followed. Weights that have "
@@ -58,6 +59,8 @@ class _Partitioned(stored.Storage):
         return tuple(getattr(parameter, "ds_shape", parameter.shape))
 
     def shard(self, parameter: Any) -> Shard:
+        if not in_process_group():  # training is over
+            return super().shard(parameter)
         group = parameter.ds_process_group if hasattr(parameter, "ds_id") else parameter._dp_group
         return Shard(torch.distributed.get_rank(group), torch.distributed.get_world_size(group))
 

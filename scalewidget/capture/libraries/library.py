@@ -80,8 +80,9 @@ class Library:
 def callers(kind: Any) -> Iterator[Any]:
     """The objects of a class whose methods led to this call, nearest first."""
     frame: FrameType | None = sys._getframe()
+    home = getattr(kind, "__module__", "")
     while frame is not None:
-        code = frame.f_code
-        if code.co_varnames[:1] == ("self",) and isinstance(frame.f_locals.get("self"), kind):
+        # Reading a frame's variables keeps their values alive, so others' frames are left alone.
+        if frame.f_globals.get("__name__") == home and isinstance(frame.f_locals.get("self"), kind):
             yield frame.f_locals["self"]
         frame = frame.f_back

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import CodeType, FrameType
@@ -20,6 +21,7 @@ from ...torch_api.callers import is_housekeeping
 from ...torch_api.dynamo import never_compile
 from ...torch_api.modes import opened, put_at_bottom, stack_of_modes, take_off
 from ...torch_api.patches import Patch, around
+from ..libraries import runs
 from ..libraries.library import Library, WholeOp
 from ..values import ATOMS, tensors_in
 
@@ -218,10 +220,12 @@ _LIBRARIES = tuple(
 
 
 def calling_line() -> tuple[CodeType, int] | None:
-    """The innermost line that is not torch's, a tensor library's or ours."""
+    """The innermost line that is not torch's, a known library's or ours."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (
-        frame.f_code.co_filename.startswith(_LIBRARIES) or is_library_frame(frame)
+        frame.f_code.co_filename.startswith(_LIBRARIES) or is_library_frame(frame) or runs(frame)
     ):
         frame = frame.f_back
-    return frame and (frame.f_code, frame.f_lineno)
+    if frame is None or frame.f_code.co_filename == threading.__file__:  # as a replica's began
+        return None
+    return frame.f_code, frame.f_lineno

@@ -46,12 +46,9 @@ def is_measurable(tensor: Tensor) -> bool:
     """Whether the tensor holds real or complex numbers, as opposed to indices or flags."""
     with no_torch_function():
         dtype = tensor.dtype
-    return (
-        dtype.is_floating_point
-        or dtype.is_complex
-        or dtype in _QUANTISED
-        or id(tensor) in stored.known
-    )
+        if stored.known and (verdict := stored.holds_numbers(tensor)) is not None:
+            return verdict
+    return dtype.is_floating_point or dtype.is_complex or dtype in _QUANTISED
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...data.records import Shard
-from ...torch_api.tensors import address_of, version_of
+from ...torch_api.tensors import address_of, base_of, version_of
 from ...torch_api.unseen import plain_ops
 from ..results import Unmeasured
 from .parts import Elements
@@ -68,6 +68,15 @@ def declare(parameter: Tensor, storage: Storage) -> None:
 def storage_of(tensor: Tensor) -> Storage | None:
     entry = known.get(id(tensor))
     return None if entry is None else entry[1]
+
+
+def holds_numbers(tensor: Tensor) -> bool | None:
+    """A declared parameter does, and a view of packed bytes doesn't, whatever their dtypes say."""
+    if id(tensor) in known:
+        return True
+    base = base_of(tensor)
+    packed = base is not None and (storage := storage_of(base)) and storage.is_constant(base)
+    return False if packed else None
 
 
 def for_norm(tensor: Tensor) -> Tensor:
