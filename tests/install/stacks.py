@@ -29,7 +29,7 @@ class Stack(NamedTuple):
     tools: str = "accelerate lightning peft tensorboard xlns==1.0.5"
     #: pytest's arguments. TRL's trainers need the newest transformers, so `make test` has them.
     tests: str = """
-        tests/capture tests/measure tests/diagnose tests/runs
+        tests/capture tests/measure tests/diagnose tests/runs tests/libraries
         --deselect tests/capture/test_losses.py::test_trl_trainers
     """
 

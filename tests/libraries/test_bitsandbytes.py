@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from scalewidget import Tracker
+from scalewidget import Run, Tracker
 
 from ..capture.truth import (
     Fn,
@@ -192,3 +192,15 @@ def test_qlora_under_the_trainer(bnb, bits, tmp_path):
     assert rows.loc[f"base_model.model.{name}.weight", "fwd"].rms == pytest.approx(rms, rel=0.05)
     assert rows.loc[f"base_model.model.{name}:matmul_{bits}bit#0", "bwd"].numel == 4 * 8 * 64
     assert not run.findings()
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_a_bad_step_is_replayed_and_stored(bnb, kind, tmp_path):
+    model = Fn(lambda self, x: self.layers(x).abs().sub(shift).sqrt(), layers=_model(bnb, kind))
+    with Tracker(model, every=100, log_dir=tmp_path) as tracker:
+        for shift in (0, 100):  # noqa: B007
+            train(model, 1)
+    run = tracker.run
+    assert run._data.incidents[2].outcome == "replayed"
+    assert run.findings()[0].id == ":sqrt#0"
+    assert rows_of(Run.load(tmp_path), 2).loc["layers.1.weight", "fwd"]["dtype"] == kind
