@@ -6,7 +6,7 @@ import logging
 import multiprocessing.util
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -120,11 +120,11 @@ class Tracker:
             options.replay and own_passes,
             numbered=options.start_step is not None,
         )
-        _attached[self._key] = self
         self._on_freed = weakref.finalize(self._tree.root, self.detach)
         self._on_freed.atexit = False
-        intercept.watch(self._session)
         self._stop_following_cells = hosts.after_each_cell(self._after_cell)
+        _attached[self._key] = self
+        intercept.watch(self._session)
         if not hasattr(hosts.ipython_shell(), "kernel"):
             self._data.sinks.append(errors := FirstError(self._data, self._run._diagnosis.findings))
             errors.add(tuple(probed))
@@ -247,16 +247,19 @@ class Tracker:
             session.budget.spent += seconds
 
     def _stop(self, state: Any) -> None:
+        """If Ctrl-C cuts this short, a second call finishes it."""
         if state != "failed":
             self._settle()
-        session, self._session = self._session, None
-        if session is None:
+        if (session := self._session) is None:
             return
         session.close()
         self._on_freed.detach()
-        del _attached[self._key]
-        self._stop_following_cells()
+        if _attached.get(self._key) is self:
+            del _attached[self._key]
+        with suppress(ValueError):  # it has been done already
+            self._stop_following_cells()
         self._data.add(self._data.status.but(state=state))
+        self._session = None
         if state != "failed":  # `_fail` closes the log, once its notice is in it
             self._close_log()
 
@@ -267,7 +270,7 @@ class Tracker:
 
     def _fail(self, error: Exception) -> None:
         """Stops tracking with a warning, since an error in scalewidget must not end training."""
-        if self._session is None:
+        if self._session is None or self._session.closed:
             return
         text = (
             f"Tracking stopped after an error in scalewidget ({type(error).__name__}: {error}). "

@@ -7,7 +7,7 @@ here, by their attributes: their methods could fail, or have effects.
 from __future__ import annotations
 
 import dataclasses
-from collections import UserDict, UserList, deque
+from collections import UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -27,10 +27,20 @@ ATOMS = frozenset(
 )
 #: Items in all the containers of a call's arguments, past which they are not copied.
 MAX_ITEMS = 10_000
+_LONG = 1000
+_BUILT_IN = (tuple, list, dict, deque, set, frozenset)
 
 
 def _holds_only_atoms(value: Any) -> bool:
-    return type(value) in (list, tuple) and ATOMS.issuperset(map(type, value))
+    return type(value) in (list, tuple, set, frozenset) and ATOMS.issuperset(map(type, value))
+
+
+def _has_no_tensors(value: Any) -> bool:
+    """A long container is judged by its two ends, since it may pass through on every step."""
+    if type(value) not in (list, tuple, dict) or len(value) <= _LONG:
+        return _holds_only_atoms(value)
+    items = value.values() if type(value) is dict else value
+    return not tensors_in([next(iter(items)), next(reversed(items))])
 
 
 def _opened(value: Any) -> tuple[Any, dict, dict] | None:
@@ -63,16 +73,18 @@ def _rebuilt(like: Any, items: Any, attributes: dict, slots: dict) -> Any:
             base.__setitem__(made, key, item)
     elif base in (list, deque):
         base.extend(made, items)
+    if base is defaultdict:
+        made.default_factory = like.default_factory
     own_dict(made).update(attributes)
     set_slots(made, slots)
     return made
 
 
 def _tensors(value: Any) -> Iterator[Tensor]:
-    for leaf in map(unwrap, tree_leaves(value, _holds_only_atoms)):
+    for leaf in map(unwrap, tree_leaves(value, _has_no_tensors)):
         if isinstance(leaf, Tensor):
             yield leaf
-        elif not _holds_only_atoms(leaf) and (parts := _opened(leaf)):
+        elif not _has_no_tensors(leaf) and (parts := _opened(leaf)):
             yield from _tensors(parts[0] or parts[1:])
 
 
@@ -95,7 +107,7 @@ def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
     if not (tensors := tensors_in(value)):
         return []
     try:
-        leaves = tree_flatten_with_path(value, _holds_only_atoms)[0]
+        leaves = tree_flatten_with_path(value, _has_no_tensors)[0]
     except ValueError:  # a class that was registered with pytree without keys
         return [(f"{name}.{i}", tensor) for i, tensor in enumerate(tensors)]
     found = []
@@ -103,7 +115,7 @@ def named_tensors(value: Any, name: str) -> list[tuple[str, Tensor]]:
         dotted = ".".join([name, *map(key_text, path)])
         if isinstance(leaf := unwrap(leaf), Tensor):
             found.append((dotted, leaf))
-        elif not _holds_only_atoms(leaf) and (parts := _opened(leaf)):
+        elif not _has_no_tensors(leaf) and (parts := _opened(leaf)):
             found += named_tensors(parts[0] or parts[1] | parts[2], dotted)
     return found
 
@@ -122,17 +134,19 @@ class _Copier:
         return tree_map(self._copy_leaf, value, is_leaf=self._is_leaf)
 
     def _is_leaf(self, node: Any) -> bool:
-        if issubclass(base := native_base(type(node)), (tuple, list, dict, deque)):
+        if issubclass(base := native_base(type(node)), _BUILT_IN):
             self._room -= base.__len__(node)
         if self._room < 0:
             raise ValueError(f"it holds over {MAX_ITEMS:,} items")
-        return _holds_only_atoms(node)
+        # To rebuild a subclass, such as a named tuple, pytree would run its constructor.
+        subclass = type(node) is not base and issubclass(base, _BUILT_IN)
+        return subclass or _holds_only_atoms(node)
 
     def _copy_leaf(self, leaf: Any) -> Any:
         if type(leaf) in ATOMS:
             return leaf
-        if type(leaf) in (tuple, list):
-            return leaf[:]
+        if _holds_only_atoms(leaf):
+            return type(leaf)(leaf)
         parts = _opened(leaf)
         return self._on_leaf(leaf) if parts is None else _rebuilt(leaf, *self(parts))
 

@@ -80,8 +80,9 @@ def _with_dynamo_off(function: _F) -> _F:
         finally:
             _set_callback(callback)
 
-    _skip_code(call.__code__)
-    return cast(_F, call)
+    wrapper = cast(_F, call)
+    _skip_code(wrapper.__code__)
+    return wrapper
 
 
 # Our wrappers call these two while Dynamo is looking for frames to compile.
@@ -106,4 +107,4 @@ def turn_compilation_off(model: nn.Module, undo: Undo) -> None:
             undo.add(attributes.pop, "_call_impl", None)
             attributes["_call_impl"] = inner
     if "torch._dynamo" in sys.modules:
-        undo.enter(torch.compiler.set_stance("force_eager"))
+        undo.enter(torch.compiler.set_stance, "force_eager")

@@ -96,6 +96,7 @@ _stepping = _wrap_step and _wrap_step(lambda: None).__code__
 
 def watch(watcher: Watcher) -> None:
     if not state.watchers:
+        _uninstall()  # what an interrupted attempt may have left
         _install()
     state.watchers = (*state.watchers, watcher)
 
@@ -124,7 +125,7 @@ def hide(watcher: Watcher, undo: Undo) -> None:
 
 def optimizers_running() -> int:
     """How many calls of an optimizer's `step` this thread is inside."""
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)
     count = 0
     while frame is not None:
         count, frame = count + (frame.f_code is _stepping), frame.f_back
@@ -181,6 +182,7 @@ def _module_call(patch: Patch) -> Callable:
         patch = _our_patch
         if patch.retired:
             return patch.bypass()(module, *args, **kwargs)
+        patch.heard = True
         for watcher in state.watchers:
             if watcher.listening and (key := id(uncompiled(module))) in watcher.listening:
                 break
@@ -225,7 +227,8 @@ def _backward(patch: Patch) -> Callable:
         __tracebackhide__ = True
         if patch.retired:
             return patch.bypass()(tensors, *args, **kwargs)
-        call, told = Call(tensors, kwargs), _active_here()
+        patch.heard = True
+        call, told = Call(tensors, {"grad_tensors": args[0]} if args else kwargs), _active_here()
         try:
             for watcher in told:
                 watcher.begin_backward(call)

@@ -31,6 +31,9 @@ class Patch:
     def __init__(self, owner: Any, name: str, make: Callable[[Patch], Callable]) -> None:
         self._owner, self._name, self._make = owner, name, make
         self.retired = False
+        #: A wrapper that runs in every step sets this, so that its silence can be noticed.
+        self.heard = False
+        self._silent_steps: int | None = None
         self._take_out_retired()
         self.original: Callable = getattr(owner, name)
         wrapper = functools.wraps(self.original)(make(self))
@@ -40,9 +43,17 @@ class Patch:
         module_call_changed()
 
     def renewed(self) -> Patch:
-        """Itself, unless a library that patched before us has put torch's own function back."""
+        """Itself, unless a library that patched before us has taken us out with its own patch.
+
+        Ask at each optimizer step, while some patch is not on top.
+        """
+        if self.heard or self._silent_steps is not None:
+            self._silent_steps, self.heard = (
+                0 if self.heard else (self._silent_steps or 0) + 1,
+                False,
+            )
         top = getattr(self._owner, self._name)
-        if top is self._wrapper or not is_torchs_own(top):
+        if top is self._wrapper or not (is_torchs_own(top) or (self._silent_steps or 0) > 1):
             return self
         self.retired = True
         return Patch(self._owner, self._name, self._make)

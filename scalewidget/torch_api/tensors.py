@@ -27,7 +27,7 @@ _foreach_norm = find("_foreach_norm")
 
 def _address_in_storage(tensor: Tensor) -> int:
     start = _storage_address(tensor) if tensor.numel() else 0
-    return start and start + tensor.storage_offset() * tensor.element_size()
+    return start and start + int(tensor.storage_offset()) * tensor.element_size()
 
 
 #: The address of a tensor's first element, or 0. `data_ptr` is the last resort, as it gives a
@@ -74,11 +74,16 @@ def versions_of(tensors: Iterable[Any]) -> Iterator[Any]:
     return map(attrgetter("_version") if _has_version else version_of, tensors)
 
 
+def gradient_hook_tables(tensor: Tensor) -> list[Any]:
+    """Each is None until a hook is registered. Nothing public lists a tensor's hooks."""
+    return [getattr(tensor, n, None) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")]
+
+
 def storage_of(tensor: Tensor) -> tuple[int, int]:
     """A storage's identity and size, or zeros. `data_ptr` would copy a copy-on-write tensor."""
     if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return 0, 0
-    if is_transformed(tensor):
+    if tensor.is_nested or is_transformed(tensor):
         return 0, 0
     storage = tensor.untyped_storage()
     return getattr(storage, "_cdata", None) or storage.data_ptr(), storage.nbytes()

@@ -31,10 +31,14 @@ class Undo:
     def add(self, action: Callable[..., object], *args: Any) -> None:
         waiting().append(partial(action, *args))
 
-    def enter(self, guard: Any) -> None:
-        """For a context manager whose exit does no harm before its entry, or a second time."""
-        self.add(guard.__exit__, None, None, None)
-        guard.__enter__()
+    def enter(self, make: Callable[..., Any], *args: Any) -> None:
+        """For a context manager whose exit does no harm before its entry, or a second time.
+
+        Some of torch's act as they are made, and again as they are freed. So no variable holds
+        one before the stack does: a traceback would keep it, and free it at the wrong time.
+        """
+        waiting().append(leave := partial(make(*args).__exit__, None, None, None))
+        leave.func.__self__.__enter__()  # type: ignore[attr-defined]
 
     def __enter__(self) -> Undo:
         return self

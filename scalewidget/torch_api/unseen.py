@@ -73,8 +73,8 @@ class unobserved(Undo):
         return self
 
     def _hide(self) -> None:
-        self.enter(no_torch_function())
-        self.enter(no_dispatch())
+        self.enter(no_torch_function)
+        self.enter(no_dispatch)
 
 
 class plain_ops(unobserved):
@@ -87,11 +87,11 @@ class plain_ops(unobserved):
         # torch.autocast(enabled=False) covers one device type and can warn. Inside a torch.func
         # transform, even ops on plain tensors would return wrappers.
         if _no_autocast is not None:
-            self.enter(_no_autocast())
+            self.enter(_no_autocast)
         else:
             for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
                 set_autocast(device, None, self)
-        self.enter(_no_transforms())
+        self.enter(_no_transforms)
         set_grad_enabled(False, self)
 
 
@@ -108,7 +108,7 @@ class subclass_ops(plain_ops):
         self.add(modes.gen.close)
         modes.__enter__()
         for key in _PYTHON_KEYS:
-            self.enter(_exclude_key(key, False))
+            self.enter(_exclude_key, key, False)
 
 
 def set_grad_enabled(enabled: bool, undo: Undo) -> None:
@@ -118,7 +118,7 @@ def set_grad_enabled(enabled: bool, undo: Undo) -> None:
 
 def leave_inference_mode(undo: Undo) -> None:
     """This also turns gradients on."""
-    undo.enter(_inference_mode(False))
+    undo.enter(_inference_mode, False)
 
 
 def set_autocast(device: str, dtype: torch.dtype | None, undo: Undo) -> None:

@@ -233,7 +233,10 @@ def test_an_object_that_threads_share_is_not_put_back():
 
 def test_the_probe_says_when_it_may_have_advanced_an_iterator():
     model = Fn(lambda m, x: x + next(m.source), source=itertools.count())
-    assert "advanced it for good" in Tracker(model, inputs=torch.ones(1)).run._trace(0).notices[-1]
+    assert (
+        "for good: it holds a count"
+        in Tracker(model, inputs=torch.ones(1)).run._trace(0).notices[-1]
+    )
 
 
 def test_a_classs_own_state_and_a_hook_objects_are_put_back():

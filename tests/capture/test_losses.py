@@ -132,3 +132,13 @@ def test_the_probe_takes_a_loss_that_is_a_property():
 
     model, x = Fn(lambda m, x: Output([m.net(x)]), net=mlp()), batch()[0]
     assert series(Tracker(model, inputs=x).run, "loss") == close([model(x).loss.item()], first=0)
+
+
+def test_a_gradient_given_to_backward_weights_its_loss():
+    critic, one = mlp(), torch.tensor(1.0)
+    tracker = Tracker(critic)
+    real, fake = (critic(batch()[0]).mean() for _ in range(2))
+    real.backward(-one)
+    fake.backward(one)
+    torch.optim.SGD(critic.parameters()).step()
+    assert series(tracker.run, "loss") == close([(fake - real).item()])

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from torch import nn
 
 from scalewidget import Tracker, track_scales
 
+from .interrupts import traced
 from .truth import batch, close, mlp, series, train
 
 TARGETS = [(nn.Module, "_call_impl"), (torch.Tensor, "backward"), (torch.autograd, "backward")]
@@ -128,3 +130,25 @@ def test_a_fork_and_a_reload():
         timeout=300,
     )
     assert (done.returncode, done.stderr.count("Tracking stopped")) == (0, 0), done.stderr
+
+
+def test_a_library_that_came_between_another_and_us_leaves(target):
+    model, first, second = mlp(), OtherLibrary(*target), OtherLibrary(*target)
+    optimizer = torch.optim.SGD(model.parameters())
+    with Tracker(model) as tracker:
+        train(model, 1, optimizer)
+        second.unpatch()
+        losses = train(model, 6, optimizer)
+    assert series(tracker.run, "loss")[7] == pytest.approx(losses[-1])
+    first.unpatch()
+
+
+def test_a_second_detach_finishes_an_interrupted_one():
+    original, model = nn.Module._call_impl, mlp()
+    for line in itertools.count():
+        tracker = Tracker(model)
+        if not traced(tracker.detach, line)[1]:
+            break
+        tracker.detach()
+        assert (nn.Module._call_impl, tracker._data.status.state) == (original, "detached")
+    assert line > 50

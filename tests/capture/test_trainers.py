@@ -149,6 +149,11 @@ def test_a_resumed_trainer_gives_the_steps_their_numbers(tmp_path):
             trainer.train(checkpoint)
     logged = [log["loss"] for log in trainer.state.log_history if "loss" in log]
     assert series(Run.load(tmp_path / "run"), "loss") == close(logged)
+    with Tracker(model) as tracker:  # one tracker, a trial call, and two resumptions
+        model(**{name: ids[None] for name, ids in data[0].items()})
+        for _ in range(2):
+            Trainer(model, arguments, train_dataset=data).train(checkpoint)
+            assert series(tracker.run, "loss") == close(logged[2:], first=3)
 
 
 def test_lightning_resumes_and_its_model_is_replayed(tmp_path):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from ...data.records import Notice, Scalar
 from ...data.run_data import Record
 from ...data.trace import LOSS_MODULE, Trace
 from ...measure import Pending, Unmeasured
+from ...measure.adapters import encoded, unwrap
 from ...torch_api.autograd import sequence_of
 from ...torch_api.intercept import Call
 from ..loop.instrument import Instrument
@@ -71,7 +73,10 @@ class Losses(Instrument):
         returned = [pass_.loss for pass_ in backward.passes if pass_.loss is not None]
         if all(root.numel() == 1 for root in roots):
             values = [self._read(root) for root in roots]
-            started = [Scaled(value, scale) for value in values if value and all(values)]
+            given = () if backward.losses else backward.weights
+            weights = [self._weight(*pair) for pair in zip(given, roots, strict=False)]
+            pairs = zip_longest(values, weights) if all(values) else ()
+            started = [Scaled(value, scale, weight) for value, weight in pairs if value]
             places = {place for root in roots for place in _rescaled(root)} if returned else ()
             returned = [loss for loss in returned if loss.place in places]
             returned = returned if len(returned) == len(roots) else []
@@ -100,6 +105,11 @@ class Losses(Instrument):
                 loss = trace.fwd[losses[0]]
                 if scaled and loss and scaled.abs_max >= _SCALED_RATIO * loss.abs_max > 0:
                     yield SCALED
+
+    def _weight(self, gradient: Tensor | None, root: Tensor) -> Pending[float] | None:
+        if gradient is None:
+            return None
+        return self.meter.scalar(encoded.real(gradient, encoded.encoding_of(unwrap(root))))
 
     def _read(self, loss: Tensor) -> Pending[float] | None:
         if isinstance(value := self.meter.reading(loss), Unmeasured):

@@ -17,35 +17,45 @@ _TRAINERS = {
     "lightning.pytorch.trainer.trainer": "global_step",
     "pytorch_lightning.trainer.trainer": "global_step",
 }
+#: With several optimizers, Lightning counts each one's update.
+_MOST_AT_ONCE = 8
 
 
 class Resuming(Instrument):
-    """It looks once, as training begins, at the calls that led there."""
+    """It looks for a trainer among the calls that led to a pass, if one has been imported."""
+
+    #: The id of the trainer that was seen last, and its count then.
+    _seen = (0, 0)
 
     def pass_began(self, step: Step, pass_: Pass, call: Call) -> None:
-        if pass_.training:
+        if pass_.training and not step.micro_batches:
             self._look(step)
 
     def backward_began(self, step: Step, backward: Backward) -> None:
-        self._look(step)  # the forward pass may be compiled, and so unseen
+        if not step.started:  # the forward pass was compiled, and so unseen
+            self._look(step)
 
     def _look(self, step: Step) -> None:
-        if self.context.numbered:
+        if sys.modules.keys().isdisjoint(_TRAINERS) or (found := _trainer_and_count()) is None:
             return
-        self.context.numbered = True
-        if (done := _updates_made()) and done != step.number - 1:
+        (trainer, done), (earlier, before), self._seen = found, self._seen, found
+        going_on = trainer == earlier and 0 <= done - before <= _MOST_AT_ONCE
+        overruled, self.context.numbered = self.context.numbered, False
+        if done and done != step.number - 1 and not going_on and not overruled:
+            for instrument in self.context.instruments:
+                instrument.renumbering()
             self.context.add(Restart(done))
             step.number = done + 1
 
 
-def _updates_made() -> int:
-    frame: FrameType | None = sys._getframe()
+def _trainer_and_count() -> tuple[int, int] | None:
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if path := _TRAINERS.get(frame.f_globals.get("__name__", "")):
-            found = frame.f_locals.get("self")
+            found = trainer = frame.f_locals.get("self")
             for name in path.split("."):
                 found = getattr(found, name, None)
             if isinstance(found, int):
-                return found
+                return id(trainer), found
         frame = frame.f_back
-    return 0
+    return None

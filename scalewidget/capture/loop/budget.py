@@ -71,6 +71,10 @@ class Budget:
             return step % self._every == 0
         return step >= self._next_capture or 0 < self._skips <= MAX_RETRIES
 
+    def start_again(self) -> None:
+        """The steps have other numbers from here on, and the first is due."""
+        self._next_capture, self._last_capture = 0, None
+
     def note_skipped(self, skipped: bool) -> None:
         """For each captured step."""
         self._skips = self._skips + 1 if skipped else 0

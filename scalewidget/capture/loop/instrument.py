@@ -38,7 +38,7 @@ class Context:
     budget: Budget
     #: Whether passes of our own are allowed during training.
     replay: bool = True
-    #: Whether the steps' numbers are settled, so that no trainer need be asked for them.
+    #: Whether the user has numbered the steps, which overrules the first trainer's count.
     numbered: bool = False
     instruments: list[Instrument] = field(default_factory=list)
 
@@ -118,6 +118,9 @@ class Instrument:
     def traced(self, trace: Trace) -> Iterable[Record]:
         """What follows from a captured step's trace."""
         return ()
+
+    def renumbering(self) -> None:
+        """The job has gone back or on to a checkpoint, and the coming step will take its number."""
 
     def reset(self, step: Step) -> None:
         """An exception cut something short. Let go of every tensor, hook and mode."""

@@ -26,6 +26,9 @@ class Pacing(Instrument):
         if step.captured or self._ended_at > self._status_due:
             self.report()
 
+    def renumbering(self) -> None:
+        self.context.budget.start_again()
+
     def report(self) -> None:
         self._status_due = self._ended_at + _STATUS_SECONDS
         data, budget = self.context.data, self.context.budget

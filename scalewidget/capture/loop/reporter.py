@@ -52,6 +52,10 @@ class Reporter(Instrument):
             timer.start()
             self._timer_due = now + 3 * _BATCH_SECONDS
 
+    def renumbering(self) -> None:
+        self.settle()
+        self._scalars = UserScalars(self.context)
+
     def record(self, values: Mapping[str, Any], step: int) -> None:
         with self.lock:
             self._scalars.add(values, step)

@@ -213,6 +213,8 @@ class Session(intercept.Watcher):
         del self._scalers[: len(roots)]
         parameters = self._tree.parameters()
         backward = call.notes[self] = Backward(roots, self._tree.layout, parameters)
+        if (weights := call.kwargs.get("grad_tensors")) is not None:
+            backward.weights = weights if isinstance(weights, (list, tuple)) else [weights]
         if scaler is not None and getattr(scaler, "is_enabled", lambda: True)():
             backward.scale = self.context.meter.scalar(current_scale(scaler))
         for driver in self.drivers:

@@ -31,10 +31,12 @@ class Scaled(NamedTuple):
 
     measured: Pending
     scale: Pending[float] | None = None
+    #: For a loss, what it must be multiplied by.
+    weight: Pending[float] | None = None
 
     @property
     def number(self) -> float:
-        value = self.measured.value
+        value = self.measured.value * (1 if self.weight is None else self.weight.value)
         return value if self.scale is None else value / (self.scale.value or math.nan)
 
     @property
@@ -78,6 +80,8 @@ class Backward:
     layout: Layout
     parameters: list[Tensor]
     scale: Pending[float] | None = None
+    #: The gradient that each root starts with, if any was given. None stands for 1.
+    weights: Sequence[Tensor | None] = ()
     #: Whether the gradients of the step's earlier backward passes had been cleared.
     follows_clearing = False
     #: The forward passes that it has gone through so far.

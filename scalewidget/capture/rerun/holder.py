@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...measure import Norms, Pending
 from ...measure.adapters import is_readable
 from ...measure.memory import PLAIN
 from ...torch_api.distributed import in_process_group
@@ -30,7 +31,8 @@ MAX_OUTPUT_BYTES = 64 * 2**20
 #: A pass's inputs are copied up to this size, plus this much for each second that a step takes,
 #: which costs it under 1%. Larger ones are borrowed.
 COPIED_BYTES, COPIED_BYTES_A_SECOND = 2**18, 2**24
-_SMALL_BYTES = 2**14
+#: The number of a pass's borrowed inputs whose values are sampled as well.
+_SAMPLED = 16
 
 
 class Borrowed(NamedTuple):
@@ -41,9 +43,10 @@ class Borrowed(NamedTuple):
     sample: Any
 
     @classmethod
-    def of(cls, values: Any) -> Borrowed:
+    def of(cls, values: Any, sampled: bool) -> Borrowed:
         version = version_of(values) if isinstance(values, Tensor) else None
-        return cls(values, version, _sample(values))
+        sampled = sampled and (version is None or _is_plain(values))
+        return cls(values, version, _sample(values) if sampled else None)
 
     @property
     def intact(self) -> bool:
@@ -52,19 +55,19 @@ class Borrowed(NamedTuple):
             version_of(values) != self.version or not is_readable(values)
         ):
             return False
+        if self.sample is None:
+            return True
         now = _sample(values)  # a write through numpy or `.data` leaves the version as it was
         return bool(((now == self.sample) | ((now != now) & (self.sample != self.sample))).all())
 
 
 def _sample(values: Any) -> Any:
-    if isinstance(values, Tensor) and not _is_plain(values):
-        return np.zeros(0)
     along = round(256 ** (1 / max(values.ndim, 1)))
     sample = values[tuple(slice(None, None, max(size // along, 1)) for size in values.shape)]
     return sample.clone() if isinstance(sample, Tensor) else sample.copy()
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class HeldCall:
     training: bool
     random: RandomState
@@ -76,8 +79,9 @@ class HeldCall:
     gradients: dict[int, Tensor] = field(default_factory=dict)
     #: By output: its values, which share its memory, and the version that they had.
     outputs: dict[int, tuple[Tensor, int | None]] = field(default_factory=dict)
-    bytes: int = 0
-    output_bytes: int = 0
+    #: By output: its norm, if the replay may have to stand in for a capture.
+    norms: dict[int, Pending[Norms]] = field(default_factory=dict)
+    bytes = copied_bytes = output_bytes = 0
 
     def reached_outputs(self) -> dict[int, Tensor]:
         """Those that backward went through, and that nothing has overwritten since."""
@@ -135,6 +139,8 @@ class Holder(Instrument):
         for position, tensor in enumerate(tensors_in(output)):
             if not (tensor.requires_grad and tensor.is_floating_point() and _is_plain(tensor)):
                 continue
+            if step.recorded:
+                held.norms[position] = self.meter.norms([tensor])
             wanted = pass_.loss is None or tensor.numel() == 1
             if wanted and self._output_bytes + tensor.nbytes <= MAX_OUTPUT_BYTES:
                 self._output_bytes += tensor.nbytes
@@ -214,7 +220,7 @@ def _hold(value: Any, held: HeldCall, room: float) -> Any:
     if type(value) in PLAIN:
         if not is_readable(value):
             raise Unreplayable("the memory of one of its inputs had been freed")
-        size, kept = value.numel() * value.element_size(), value
+        size, kept = value.nbytes if _is_plain(value) else None, value
     elif type(value) is np.ndarray and value.dtype != object:
         size, kept = value.nbytes, value
     elif is_constant(value):
@@ -223,12 +229,13 @@ def _hold(value: Any, held: HeldCall, room: float) -> Any:
         raise Unreplayable(
             f"the model was given a {type(value).__name__}, which a replay could change"
         )
-    held.bytes += size
-    fits, tensor = held.bytes <= room or size <= _SMALL_BYTES, isinstance(value, Tensor)
+    held.bytes += size or 0
+    fits, tensor = size is not None and held.copied_bytes + size <= room, isinstance(value, Tensor)
     if tensor and (value.requires_grad or not fits):
         kept = value.detach()
     if fits:
+        held.copied_bytes += size or 0
         kept = kept.clone() if tensor else kept.copy()
     else:
-        held.borrowed.append(Borrowed.of(kept))
+        held.borrowed.append(Borrowed.of(kept, sampled=len(held.borrowed) < _SAMPLED))
     return kept.requires_grad_() if tensor and value.requires_grad else kept

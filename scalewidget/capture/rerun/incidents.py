@@ -55,6 +55,9 @@ class Incidents(Instrument):
             self._explain(step, self._replayed(step, update))
         step.results[self] = None
 
+    def renumbering(self) -> None:
+        self._last_bad = None
+
     def records(self, step: Step) -> list[Incident]:
         if step.weights is None:
             return []

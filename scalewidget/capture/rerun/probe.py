@@ -22,6 +22,7 @@ from ..loop.step import norm_records
 from ..tree import ModelTree, class_name
 from ..values import copied_call, named_tensors, returned_loss, tensors_in
 from .side_pass import SidePass
+from .state import keep_random_state
 
 SEEDED = (
     "The model gave no loss, so backward started from a seeded random gradient of unit scale. "
@@ -29,7 +30,6 @@ SEEDED = (
 )
 NO_GRAPH = "Nothing that the model returned requires a gradient, so there was no backward pass."
 LAZY = "The model has parameters that are not initialised yet, so the probe ran on a copy of it."
-ITERATOR = "The model holds a {}. If forward reads from it, the probe has advanced it for good."
 _TRANSFORMERS_LOG = logging.getLogger("transformers.modeling_utils")
 
 
@@ -48,7 +48,8 @@ def probe(
     if any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))):
         model, notices = _lazy_copy(model), [*notices, LAZY]
         tree = ModelTree(model, tree.shows)
-        with torch.random.fork_rng(), torch.no_grad():
+        with Undo() as undo, torch.no_grad():
+            keep_random_state(model, undo)
             _forward(model, *_own_call(args, kwargs))
     return shielded(_recorded, tree, args, kwargs, loss_fn, backward, notices)
 
@@ -67,7 +68,7 @@ def _recorded(
         side = SidePass(tree, undo, others=(args, kwargs))
         meter, recorder = side.context.meter, side.recorder
         set_grad_enabled(backward, undo)
-        undo.enter(with_torch_function())
+        undo.enter(with_torch_function)
         output = _forward(model, *_own_call(args, kwargs))
         loss = _own_loss(output) if loss_fn is None else _apply(loss_fn, output)
         side.pause()
@@ -78,12 +79,9 @@ def _recorded(
             _backward(side, roots, seeded=loss is None)
         shielded(recorder.add_parameters)
         norms = meter.norms(tree.parameters())
-    meter.resolve()
-    if side.kept.iterator is not None:
-        recorder.notice(ITERATOR.format(type(side.kept.iterator).__name__))
     for notice in notices:
         recorder.notice(notice)
-    trace = recorder.trace(0, "probe")
+    trace = side.trace(0, "probe")
     records = [trace, *side.context.derived_from(trace)]
     records += norm_records(0, "weight_norm", tree.layout, norms.value)
     return records if value is None else [*records, Scalar(0, "loss", value.value)]
@@ -168,7 +166,7 @@ def _backward(side: SidePass, roots: list[Tensor], seeded: bool) -> None:
     if seeded:
         side.recorder.notice(SEEDED)
         generator = torch.Generator().manual_seed(0)
-        noise = (torch.randn(t.shape, generator=generator, device="cpu").to(t) for t in roots)
+        noise = (_noise_like(root, generator) for root in roots)
         seeds = list(map(encoded.encoded_like, noise, roots))
     try:
         side.backward(roots, seeds)
@@ -177,6 +175,12 @@ def _backward(side: SidePass, roots: list[Tensor], seeded: bool) -> None:
             f"The probe's backward pass failed: {_brief(error)}. "
             "Pass backward=False to see the forward pass alone."
         ) from error
+
+
+def _noise_like(root: Tensor, generator: torch.Generator) -> Tensor:
+    if root.is_nested:  # whose shape is ragged. The generators are put back afterwards.
+        return torch.randn_like(root)
+    return torch.randn(root.shape, generator=generator, device="cpu").to(root)
 
 
 def _brief(error: Exception) -> str:

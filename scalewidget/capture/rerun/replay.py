@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from ...data.trace import Trace
+from ...measure.adapters import is_readable
 from ...torch_api.undo import Undo
 from ...torch_api.unseen import set_autocast, with_torch_function
 from ..loop.step import Pass, Step
@@ -29,7 +30,7 @@ from .state import Unreplayable
 class Replay(NamedTuple):
     #: What capturing the step would have given, but for the ops outside the model.
     trace: Trace
-    #: Whether the model returned what it had returned in the step, as far as that was held.
+    #: For a step whose capture was due, whether the model returned what it had returned then.
     same_outputs: bool
 
 
@@ -43,7 +44,7 @@ def replay(tree: ModelTree, step: Step) -> Replay:
     with Undo() as undo:
         side = SidePass(tree, undo, replay=True, scale=step.scale.value if step.scale else 1)
         meter = side.context.meter
-        undo.enter(with_torch_function())
+        undo.enter(with_torch_function)
         for _, micro_batch in groupby(passes, lambda pass_: pass_.micro_batch):
             arrivals = []
             for pass_ in micro_batch:
@@ -51,15 +52,15 @@ def replay(tree: ModelTree, step: Step) -> Replay:
                 outputs = tensors_in(_run(pass_.module(), held))
                 side.pause()
                 arrivals += [(anchor_of(outputs[i]), g) for i, g in held.gradients.items()]
-                norms += [meter.norms([t, outputs[i]]) for i, t in held.reached_outputs().items()]
+                norms += [(was, meter.norms([outputs[i]])) for i, was in held.norms.items()]
             for root, seed in arrivals:
                 # One output may feed another, as logits feed a loss. What was held is the total
                 # that arrived, so it replaces what the other output passes back.
                 root.register_hook(lambda _, seed=seed: seed)
             side.backward([root for root, _ in arrivals], [seed for _, seed in arrivals])
-    meter.resolve()
-    same = all(math.isclose(*both.value.values, rel_tol=1e-3) for both in norms)
-    return Replay(_without_caller(side.recorder.trace(step.number, "replay")), same)
+    trace = _without_caller(side.trace(step.number, "replay"))
+    pairs = ((was.value.values[0], now.value.values[0]) for was, now in norms)
+    return Replay(trace, all(math.isclose(a, b, rel_tol=1e-3) for a, b in pairs))
 
 
 def _held(pass_: Pass) -> HeldCall:
@@ -67,6 +68,8 @@ def _held(pass_: Pass) -> HeldCall:
         raise Unreplayable(pass_.obstacle)
     if not all(borrowed.intact for borrowed in pass_.held.borrowed):
         raise Unreplayable("one of its inputs, too large to copy, has been overwritten since")
+    if not all(map(is_readable, pass_.held.gradients.values())):
+        raise Unreplayable("the memory of its gradients has been freed")
     return pass_.held
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...data.run_data import RunData
+from ...data.trace import Origin, Trace
 from ...measure import Meter
 from ...measure.adapters.libraries import prepare_backward
 from ...torch_api import intercept
@@ -63,7 +64,15 @@ class SidePass(Session):
         undo.add(self.close)
         self.tracing.explicit = int(not replay)
         self.recorder = self.tracing.start(self.machine.coming)
-        self.recorder.guard_writes(self.kept.before_write)
+        self.recorder.guard_writes(self.kept.tensors.before_write)
+
+    def trace(self, step: int, origin: Origin) -> Trace:
+        """Once `undo` has run. It waits for the device."""
+        doubt = "it wrote to a tensor that was too large to copy" * self.kept.tensors.spoilt
+        if doubt := doubt or self.kept.doubt:
+            self.recorder.notice(f"The {origin} may have changed the model for good: {doubt}.")
+        self.context.meter.resolve()
+        return self.recorder.trace(step, origin)
 
     def backward(self, roots: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> None:
         """The parameters' gradients add up in `.grad`, as they do in training."""

@@ -7,16 +7,19 @@ What a function reaches by itself, through a global or a closure, is not.
 from __future__ import annotations
 
 import array
+import datetime
 import enum
 import functools
 import numbers
 import random
 import threading
 import types
+import uuid
 import weakref
 from collections import deque
 from collections.abc import Iterable
 from operator import is_
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -27,23 +30,23 @@ from torch.nn.parameter import is_lazy
 from ...measure.adapters import encoded, is_readable
 from ...torch_api.modules import own_buffers
 from ...torch_api.replicas import replica_devices
-from ...torch_api.tensors import base_of, storage_of
+from ...torch_api.tensors import gradient_hook_tables, storage_of
 from ...torch_api.undo import Undo
-from ...torch_api.unseen import subclass_ops
 from ..objects import native_base, own_dict, set_slots, slot_values
 from ..tree import accelerators
 from ..values import ATOMS
+from .kept_tensors import MAX_COPIED_BYTES, KeptTensors
 
-#: Tensors and arrays are copied in advance up to this size in all. Larger tensors are copied only
-#: when an op is about to write to one.
-MAX_COPIED_BYTES = 64 * 2**20
 MAX_OBJECTS = 1_000_000
 
-_CONSTANT = (numbers.Number, str, bytes, enum.Enum, np.generic, np.dtype, type, torch.finfo)
+_CONSTANT = (
+    *(numbers.Number, str, bytes, enum.Enum, np.generic, np.dtype, type, torch.finfo),
+    *(PurePath, datetime.date, datetime.timedelta, uuid.UUID, torch.qscheme),
+)
 #: These hold nothing that a forward pass changes, and some lead to half the process.
 _INERT = (types.FunctionType, types.BuiltinFunctionType, types.ModuleType, weakref.ref, np.ufunc)
 _INERT_PACKAGES = (
-    *("scalewidget.", "logging.", "re.", "pathlib.", "typing.", "inspect.", "datetime."),
+    *("scalewidget.", "logging.", "re.", "typing.", "inspect."),
     *("tokenizers.", "lightning.", "pytorch_lightning.", "lightning_fabric."),
     *("torch._dynamo.", "torch._ops.", "torch.fx.", "torch.distributed.", "torch.cuda."),
 )
@@ -55,7 +58,9 @@ class Unreplayable(Exception):
 
 
 def is_constant(value: object) -> bool:
-    return isinstance(value, _CONSTANT) or type(value).__module__.startswith("tokenizers")
+    kind = type(value)
+    native_enum = hasattr(kind, "__members__")
+    return issubclass(kind, _CONSTANT) or native_enum or kind.__module__.startswith("tokenizers")
 
 
 class RandomState:
@@ -79,54 +84,35 @@ class Kept:
 
     def __init__(self, model: nn.Module, others: Any, undo: Undo, strict: bool) -> None:
         self._undo, self._strict = undo, strict
-        #: An iterator that the model holds, and that a pass would advance for good.
-        self.iterator: object = None
-        self._room = MAX_COPIED_BYTES
+        #: If not strict, why the model may not be as it was.
+        self.doubt = ""
+        self._array_room = MAX_COPIED_BYTES
         self._classes = set(nn.Module.__mro__)
-        #: The tensors that have not been copied yet, by their memory.
-        self._uncopied: dict[int, list[tuple[Tensor, Tensor]]] = {}
-        self._copies: list[tuple[Tensor, Tensor]] = []
-        devices = accelerators([*model.parameters(), *model.buffers()])
-        undo.add(RandomState(devices | replica_devices(model.modules())).restore)
-        undo.add(random.setstate, random.getstate())
-        undo.add(np.random.set_state, np.random.get_state())
-        undo.add(self._put_values_back)
-        # The pass gets copies of these, so that a graph that has saved the real ones stays valid.
+        keep_random_state(model, undo)
+        self.tensors = KeptTensors(undo, self._unsure)
         tables = [t for m in model.modules() for t in (vars(m), own_buffers(m))]
-        self._swapped: dict[int, Any] = {
-            id(v): v for t in tables for v in t.values() if _can_swap(v)
-        }
-        self._note_all([model, others])
-        copies = {key: tensor.clone() for key, tensor in self._swapped.items()}
-        for table in tables:
-            for name, value in list(table.items()):
-                if id(value) in copies:
-                    if not isinstance(table, dict):  # TorchScript's, which was not noted
-                        undo.add(table.__setitem__, name, value)
-                    table[name] = copies[id(value)]
+        self._note_all([*(table for table in tables if isinstance(table, dict)), model, others])
+        self.tensors.copy_small_ones()
+        _swap_in_copies(tables, undo)
         for module in model.modules():  # the one torch op that writes a weight unannounced
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None:
-                self.before_write(module.weight)
+                self.tensors.before_write(module.weight)
 
-    def before_write(self, target: Tensor) -> None:
-        for tensor, data in self._uncopied.pop(_memory_of(target), ()):
-            if tensor.grad_fn is not None:
-                self._unsure("it changes in place a tensor that is part of an autograd graph")
-            if is_readable(data) and not data.is_meta:
-                with subclass_ops():
-                    self._copies.append((data, data.clone()))
-
-    def _unsure(self, why: str) -> None:
+    def _unsure(self, why: str, likely: bool = True) -> None:
         if self._strict:
             raise Unreplayable(f"we could not put the model back as it was: {why}")
+        self.doubt = self.doubt or why * likely
 
-    def _note_all(self, found: list[Any]) -> None:
+    def _note_all(self, roots: list[Any]) -> None:
+        """Nearest first, so that the limit spares the modules' own attributes."""
         seen: dict[int, object] = {}
+        found = deque(roots)
         while found:
-            if type(value := found.pop()) not in ATOMS and id(value) not in seen:
+            if type(value := found.popleft()) not in ATOMS and id(value) not in seen:
                 seen[id(value)] = value
-                found += self._note(value)
-            if len(seen) + len(found) > MAX_OBJECTS:
+                if not ATOMS.issuperset(map(type, held := self._note(value))):
+                    found += held
+            if len(seen) > MAX_OBJECTS:
                 self._unsure(f"it holds over {MAX_OBJECTS:,} objects")
                 return
 
@@ -134,19 +120,17 @@ class Kept:
         """Arranges for one object to be put back, and gives those that it holds."""
         kind, base = type(value), native_base(type(value))
         if issubclass(kind, Tensor):
-            self._note_tensor(value)
-        elif issubclass(kind, nn.Module):
+            return [*self._note_tensor(value), *self._note_attributes(value)]
+        if issubclass(kind, nn.Module):
             return [*self._note_class(kind), *self._note_attributes(value)]
-        elif issubclass(kind, (*_CONSTANT, *_INERT, *_LOCKS)) or (
-            base is not dict and f"{kind.__module__}.".startswith(_INERT_PACKAGES)
-        ):
+        if is_constant(value) or issubclass(kind, (*_INERT, *_LOCKS)):
             return []
-        elif any(isinstance(held, _LOCKS) for held in own_dict(value).values()):
+        if base is not dict and f"{kind.__module__}.".startswith(_INERT_PACKAGES):
+            return []
+        if any(isinstance(held, _LOCKS) for held in own_dict(value).values()):
             self._unsure(f"it holds a {kind.__name__}, which other threads may be using")
             return []
-        else:
-            return [*self._note_contents(value, base), *self._note_attributes(value)]
-        return self._note_attributes(value)
+        return [*self._note_contents(value, base), *self._note_attributes(value)]
 
     def _note_attributes(self, value: Any) -> list[Any]:
         if (slots := slot_values(value)) or hasattr(type(value), "__slots__"):
@@ -159,7 +143,7 @@ class Kept:
         for owner in set(kind.__mro__) - self._classes:
             self._classes.add(owner)
             for name, value in vars(owner).items():
-                if name[:2] != "__" and isinstance(value, (int, float, list, dict, set, Tensor)):
+                if not name.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__"):
                     self._undo.add(_set_if_changed, owner, name, value)
                     found.append(value)
         return found
@@ -190,76 +174,68 @@ class Kept:
             add(base.setstate, value, base.getstate(value))
         elif base is np.ndarray:
             return self._note_array(value)
-        elif base not in (object, types.SimpleNamespace):
-            self.iterator = value if hasattr(base, "__next__") else self.iterator
-            self._unsure(f"it holds a {type(value).__name__}, whose state can't be saved")
+        elif base not in (object, types.SimpleNamespace) and "__call__" not in vars(base):
+            # TorchScript's and quantised modules hold native objects, which a pass rarely changes.
+            why = f"it holds a {type(value).__name__}, whose state can't be saved"
+            self._unsure(why, likely=not base.__module__.startswith(("torch", "pybind11")))
         return ()
 
     def _note_array(self, value: np.ndarray) -> Iterable[Any]:
-        if value.flags.writeable and self._fits(value.nbytes):
+        if value.flags.writeable and value.nbytes <= self._array_room:
+            self._array_room -= value.nbytes
             self._undo.add(np.copyto, value, value.copy())
         elif value.flags.writeable:
             self._unsure(f"it holds over {MAX_COPIED_BYTES >> 20} MiB of arrays")
         return value.flat if value.dtype == object else ()
 
-    def _note_tensor(self, tensor: Tensor) -> None:
+    def _note_tensor(self, tensor: Tensor) -> list[Any]:
+        """Gives the tables of its gradient hooks."""
         if is_lazy(tensor):
-            return
+            return []
         if not is_readable(tensor):
-            self._unsure("the memory of one of its tensors has been freed, as by offloading")
-        self._undo.add(_repoint, tensor, data := tensor.data, tensor.requires_grad)
-        self._uncopied.setdefault(_memory_of(tensor), []).append((tensor, data))
-        # Ops such as batch norm, and numpy, write to a tensor with no warning.
-        unguarded = not (tensor.requires_grad or isinstance(tensor, nn.Parameter))
-        memory, size = storage_of(tensor)
-        if unguarded and memory and id(tensor) not in self._swapped and self._fits(size):
-            self.before_write(tensor)
+            why = "the memory of one of its tensors has been freed, as by offloading"
+            self._unsure(why, likely=False)
+        self.tensors.note(tensor)
+        self._undo.add(_clear_new_hooks, tensor, tables := gradient_hook_tables(tensor))
+        return tables
 
-    def _fits(self, size: int) -> bool:
-        fits = size <= self._room
-        self._room -= size * fits
-        return fits
 
-    def _put_values_back(self) -> None:
-        with subclass_ops():
-            for data, before in reversed(self._copies):
-                if is_readable(data) and not (storage_of(data)[0] and torch.equal(data, before)):
-                    _distinct(data).copy_(_distinct(before, like=data))
+def keep_random_state(model: nn.Module, undo: Undo) -> None:
+    devices = accelerators([*model.parameters(), *model.buffers()])
+    undo.add(RandomState(devices | replica_devices(model.modules())).restore)
+    undo.add(random.setstate, random.getstate())
+    undo.add(np.random.set_state, np.random.get_state())
+
+
+def _swap_in_copies(tables: list[Any], undo: Undo) -> None:
+    """The pass gets copies of small buffers, so that a graph that saved them stays valid."""
+    found = {id(value): value for table in tables for value in table.values() if _can_swap(value)}
+    copies, room = {}, MAX_COPIED_BYTES
+    for key, tensor in sorted(found.items(), key=lambda item: item[1].numel()):
+        if (room := room - tensor.numel() * tensor.element_size()) >= 0:
+            copies[key] = tensor.clone()
+    for table in tables:
+        for name, value in list(table.items()):
+            if id(value) in copies:
+                undo.add(table.__setitem__, name, value)
+                table[name] = copies[id(value)]
 
 
 def _can_swap(value: Any) -> bool:
     return (
-        isinstance(value, Tensor)
-        and not (is_lazy(value) or value.requires_grad or isinstance(value, nn.Parameter))
+        type(value) is Tensor
+        and not value.requires_grad
         and encoded.encoding_of(value) is None
-        and storage_of(value)[1] <= MAX_COPIED_BYTES
+        and bool(storage_of(value)[0])
         and is_readable(value)
     )
 
 
-def _memory_of(tensor: Tensor) -> int:
-    return storage_of(tensor)[0] or id(tensor)
-
-
-def _distinct(tensor: Tensor, like: Tensor | None = None) -> Tensor:
-    """Without the dimensions along which `like` is expanded, since those can't be written to."""
-    like = tensor if like is None else like
-    if not storage_of(like)[0] or all(like.stride()):
-        return tensor
-    return tensor[tuple(slice(None if step else 1) for step in like.stride())]
-
-
-def _repoint(tensor: Tensor, data: Tensor, required_grad: bool) -> None:
-    if not required_grad and tensor.grad_fn is not None:  # an in-place op gave it a history
-        (tensor if (base := base_of(tensor)) is None else base).detach_()
-    if tensor.requires_grad != required_grad and tensor.is_leaf:
-        tensor.requires_grad_(required_grad)
-    if storage_of(data)[0] and not (
-        storage_of(tensor)[0] == storage_of(data)[0]
-        and (tensor.shape, tensor.stride()) == (data.shape, data.stride())
-        and tensor.storage_offset() == data.storage_offset()
-    ):
-        tensor.data = data
+def _clear_new_hooks(tensor: Tensor, before: list[Any]) -> None:
+    """A tensor has no table of hooks until its first is registered."""
+    for table, earlier in zip(gradient_hook_tables(tensor), before, strict=True):
+        if table and earlier is None:
+            table.clear()
 
 
 def _set_if_changed(owner: type, name: str, value: Any) -> None:

@@ -94,7 +94,7 @@ class GradientHooks:
             self._on_arrival(row, write, 0, Region.of(view, base))
         before, output = write.next_functions[0]
         only_consumer = True
-        for source in _alias_chain(row):
+        for source in row.producers[0].views() if row.producers else ():
             if source not in self._regions:
                 continue
             region = self._regions.pop(source)
@@ -157,11 +157,3 @@ class GradientHooks:
         if seen is None or seen[0]() is not owner or seen[1] != version:
             seen = self._seen[id(owner)] = weakref.ref(owner), version, self._meter.stats(gradient)
         return seen[2]
-
-
-def _alias_chain(write: Row) -> list[Row]:
-    """The row that was written to, the row that it is a view of, and so on."""
-    chain = write.producers[:1]
-    while chain and chain[-1].alias and chain[-1].producers:
-        chain.append(chain[-1].producers[0])
-    return chain

@@ -48,9 +48,13 @@ _UNINITIALISED = frozenset(
 _CARRYING = _COPIES | frozenset(
     {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda", "setitem"}
     | {"index_copy_", "index_fill_", "index_put_", "masked_fill_", "masked_scatter_", "put_"}
-    | {"scatter_", "fill_diagonal_"}
+    | {"scatter_", "fill_diagonal_", "getitem", "index_select", "scatter", "index_copy"}
+    | {"index_put", "index_fill", "masked_fill", "masked_scatter"}
 )
-_OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_"})
+_OVERWRITING = frozenset(
+    {"copy_", "fill_", "zero_", "constant_", "normal_", "uniform_", "bernoulli_", "exponential_"}
+    | {"random_", "cauchy_", "geometric_", "log_normal_"}
+)
 
 
 class Op(NamedTuple):

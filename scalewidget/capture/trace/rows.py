@@ -74,11 +74,19 @@ class Row:
     #: False if `include` or `exclude` leave it out: it then only carries connections.
     shown: bool = True
     hooked: bool = False
-    #: Its memory may be uninitialised, so it is measured only if an op computes with it.
+    #: Its memory may be uninitialised; and something has been written to it. See `scratch.py`.
     unwritten: bool = False
+    touched: bool = False
     #: If it holds codes for other numbers. Its gradient then does too.
     encoding: Encoding | None = None
     fwd: Measurement | None = None
     #: What instruments measured of its op, by name.
     extras: dict[str, Pending] | None = None
     bwd: list[Gradient] = field(default_factory=list)
+
+    def views(self) -> list[Row]:
+        """This row, the row that it is a view of, and so on."""
+        chain = [self]
+        while chain[-1].alias and chain[-1].producers:
+            chain.append(chain[-1].producers[0])
+        return chain

@@ -18,6 +18,7 @@ from ...torch_api.autograd import grad_fn_of, is_checkpoint, sequence_of
 from ...torch_api.distributed import gave_summand, in_process_group, local_shard, ranks_holding
 from ...torch_api.tensors import base_of, version_of
 from ..tree import ModelTree
+from . import scratch
 from .autograd_walk import leaf_of, op_of
 from .gradients import GradientHooks
 from .ops import Op
@@ -105,13 +106,8 @@ class Tape:
         for node in nodes:
             node.metadata[self._node_key] = fork.owners.get(sequence_of(node))
 
-    def row_for(
-        self, tensor: Tensor, at: Call, module: nn.Module | None, label: str = "", read: bool = True
-    ) -> Row:
-        """The tensor's row; a new one if nothing recorded made it.
-
-        Unless it is `read`, it is about to be written to, and may be scratch memory till then.
-        """
+    def row_for(self, tensor: Tensor, at: Call, module: nn.Module | None, label: str = "") -> Row:
+        """The tensor's row; a new one if nothing recorded made it."""
         row = self.find(tensor)
         if row is not None:
             self._hook_late(row, tensor)
@@ -122,7 +118,7 @@ class Tape:
             self._remember(tensor, row)
             return row
         if buffer := self._buffers.get(id(tensor)) or _loaded_buffer(tensor, at, module):
-            row = self._named(buffer[0], "buffer", "input", tensor, at, read)
+            row = self._named(buffer[0], "buffer", "input", tensor, at)
         elif label:
             row = self._new(Call("input", at.module, at.within), "input", tensor, label=label)
         elif (node := grad_fn_of(tensor)) is not None:
@@ -132,7 +128,7 @@ class Tape:
             if row.fwd and gave_summand(node):
                 row.fwd = Pending(SUMMAND)
         else:
-            row = self._new(Call("constant", at.module, at.within), "input", tensor, read)
+            row = self._new(Call("constant", at.module, at.within), "input", tensor)
         self._remember(tensor, row)
         self.hook(row, tensor)
         return row
@@ -148,10 +144,12 @@ class Tape:
     ) -> list[Row]:
         rows: list[Row] = []
         for tensor in inputs:
-            read = bool(rows) or not op.in_place or op.reads_first
-            rows.append(row := self.row_for(tensor, at, module, read=read))
-            if row.unwritten and read and (op.in_place or len(rows) > 1):
+            row = self.row_for(tensor, at, module)
+            if op.in_place and not rows and not op.reads_first:
+                scratch.before_overwriting(row)
+            elif row.unwritten and row.touched and (op.in_place or rows):
                 self.fill(row, tensor)
+            rows.append(row)
             live = self._live.get(id(tensor))
             if live is not None and live.version != version_of(tensor):
                 rows += self._writer(tensor)  # changed through another view of its memory
@@ -177,14 +175,12 @@ class Tape:
         for position, tensor in enumerate(outputs):
             if not is_measurable(tensor):
                 continue
-            row = self._new(call, "activation", tensor, None, producers=producers)
+            row = self._new(call, "activation", tensor, False, producers=producers)
             row.position = position
             if inputs and not op.in_place:
                 self._compare(op, row, tensor, inputs[0])
-            scratch = bool(inputs) and producers[0].unwritten
-            if op.uninitialised or (scratch and (row.alias or op.carries)):
-                row.unwritten = True
-            elif scratch and op.reads_first:
+            suspect = op.uninitialised or (inputs and producers[0].unwritten)
+            if suspect and scratch.follow(op, row, len(inputs)):
                 self.fill(producers[0], inputs[0])
             if row.shown and row.fwd is None and not row.unwritten:
                 row.fwd = self._meter.stats(tensor)
@@ -253,12 +249,10 @@ class Tape:
                 row.fwd = live.row.fwd
 
     def _new(
-        self, call: Call, kind: Kind, tensor: Tensor, measure: bool | None = True, **fields: Any
+        self, call: Call, kind: Kind, tensor: Tensor, measure: bool = True, **fields: Any
     ) -> Row:
-        """With `measure` False the row is `unwritten`, and with None it is left to the caller."""
         shown = self._tree.shows(LOSS_MODULE if call.module is None else call.module)
         row = Row(call, kind, *describe(tensor), shown=shown or kind == "parameter", **fields)
-        row.unwritten = measure is False
         if measure and row.shown:
             row.fwd = self._meter.stats(tensor)
         if type(tensor) is not Tensor and kind == "activation" and call.module and not self.peers:
@@ -266,12 +260,10 @@ class Tape:
         self.rows.append(row)
         return row
 
-    def _named(
-        self, name: str, op: str, kind: Kind, tensor: Tensor, at: Call, read: bool = True
-    ) -> Row:
+    def _named(self, name: str, op: str, kind: Kind, tensor: Tensor, at: Call) -> Row:
         if name not in self.named:
             call = Call(op, name.rpartition(".")[0], at.within)
-            self.named[name] = self._new(call, kind, tensor, read, name=name)
+            self.named[name] = self._new(call, kind, tensor, name=name)
         return self.named[name]
 
     def _name(self, tensor: Tensor, at: Call, module: nn.Module | None) -> str:

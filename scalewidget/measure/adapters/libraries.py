@@ -65,7 +65,7 @@ def is_inner_op(types: Iterable[type]) -> bool:
     """Whether the op under way is a library's work on bare tensors, inside an op on wrappers."""
     if not (loaded := _loaded()) or any(lib.is_wrapper(kind) for lib in loaded for kind in types):
         return False
-    frame: FrameType | None = sys._getframe()
+    frame: FrameType | None = sys._getframe(1)
     while frame and str(frame.f_globals.get("__name__")).startswith(("torch.", "scalewidget.")):
         frame = frame.f_back
     return frame is not None and is_library_frame(frame)
