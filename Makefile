@@ -11,6 +11,8 @@ WIDGETS_7 := .venv/ipywidgets-7.7.1
 # The server refuses to start as root (in a container, say) unless told to.
 LAB_FLAGS += $(if $(filter 0,$(shell id -u)),--allow-root)
 STACKS_FOLDER ?= $(HOME)/.cache/scalewidget-stacks
+# Processes that share the Python tests, each with one thread. 0 runs them in pytest's own.
+WORKERS ?= 2
 BENCHMARKS ?= $(shell grep -l '^if __name__' benchmarks/*.py)
 
 .PHONY: demo test lint test-js test-python test-install test-stacks test-interrupts
@@ -37,7 +39,7 @@ test-js: programs $(ENV) $(MODULES)
 	npm run --silent test
 
 test-python: programs $(ENV) $(XLNSTORCH) $(TIMM) $(WIDGETS_7) bundle
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile $(PYTEST_FLAGS)
 
 # Install the last commit into clean environments, and draw the dashboard there. Takes minutes.
 test-install: programs $(ENV)
