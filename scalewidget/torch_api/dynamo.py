@@ -30,7 +30,8 @@ COMPILED_CALL = "_compiled_call_impl"
 if not hasattr(nn.Module, COMPILED_CALL):
     lose(Loss.COMPILE, f"torch.nn.Module.{COMPILED_CALL}")
 #: What to wrap so as to hear of module calls. Dynamo guards on `__call__`, so that replacing it
-#: compiles every model again. It puts no guard on `_call_impl`.
+#: compiles every model again. It guards on `_call_impl` only in the newest releases, and there
+#: only for a module that overrides `__call__`.
 MODULE_CALL = "_call_impl" if need("nn.Module._call_impl", Loss.COMPILE) else "__call__"
 
 

@@ -74,7 +74,9 @@ def test_compiled_models(build, compile_, order):
     assert {name for name, _ in model.named_parameters()} <= set(tracker.run.scales(2).id)
     tracker.detach()
     train(compiled, 1)
-    assert counter.frame_count == 1
+    # The newest releases guard on the module call that they trace under an overridden `__call__`.
+    guarded = build is Model and torch.__version__ >= "2.15"
+    assert counter.frame_count in ((1, 2) if guarded else (1,))
 
 
 def test_a_compiled_part_of_an_eager_model():

@@ -120,7 +120,7 @@ def let_fsdp_run_on_the_cpu():
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1, dist.get_world_size())
-    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: None
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
     torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t).__enter__()
 
 
