@@ -1,7 +1,10 @@
-"""What Python does differently under Colab and VS Code, seen with stand-ins for them."""
+"""What Python does differently under Colab, VS Code and marimo, seen with stand-ins for them."""
 
+import asyncio
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -141,3 +144,18 @@ def test_in_vs_code_each_dashboard_brings_its_own_files_and_takes_them_away(shel
     shared.close()
     assert [each._assets.comm is None for each in (shared, first, second)] == [False, True, False]
     second.close()
+
+
+def test_a_marimo_without_its_private_hooks_still_tells_of_the_first_cell(monkeypatch):
+    monkeypatch.setitem(sys.modules, "marimo", SimpleNamespace(running_in_notebook=lambda: True))
+    monkeypatch.setitem(sys.modules, "marimo._runtime.context", SimpleNamespace())
+    heard = []
+
+    async def cell():
+        hosts.after_each_cell(lambda: heard.append("wanted"))
+        hosts.after_each_cell(lambda: heard.append("stopped"))()
+        assert heard == []
+
+    with ThreadPoolExecutor() as pool:  # Playwright may have a loop running on this thread
+        pool.submit(asyncio.run, cell()).result()
+    assert heard == ["wanted"]

@@ -52,9 +52,9 @@ CELLS = {
             time.sleep(0.05)
         mo.md(f"step {steps:,} loss {loss.item():.4g}")
     """,
-    "backward": """
+    "forward": """
         assert scratch_widget
-        scratch(x * (torch.nan if pathlib.Path("overflow").exists() else 1)).sum().backward()
+        _ = scratch(x * (torch.nan if pathlib.Path("overflow").exists() else 1))
     """,
     "traits": """
         mo.md(f"Python has {w.view} and {w.selected} after {steps}.")
@@ -144,7 +144,7 @@ def test_marimo(page, tmp_path):
     last = cell(page, "train").locator(".markdown").inner_text()
     expect(header).to_contain_text(last)
 
-    # A pass that ends no step is shown once the cells that were queued with it have run.
+    # A forward pass alone is shown once the cells that were queued with it have run.
     expect(row(scratch, "3")).to_be_attached()
 
     # Clicks and keys reach the dashboard and Python, and run no cell again.
@@ -172,7 +172,7 @@ def test_marimo(page, tmp_path):
     # A later cell's pass is shown when that cell ends.
     (tmp_path / "overflow").touch()
     expect(scratch).not_to_contain_text("NaN")
-    rerun(page, "backward")
+    rerun(page, "forward")
     expect(scratch).to_contain_text("NaN")
 
     expect(widget).to_have_attribute("data-theme", "light")
