@@ -193,6 +193,7 @@ def test_a_default_device_can_change_while_a_loss_is_awaited():
     torch.set_default_device("cpu")
     out = model(batch()[0])
     torch.set_default_device(None)
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()  # or torch 2.9's `get_default_device` now raises
     out.sum().backward()
     assert ("(loss):sum#0", "bwd") in rows_of(tracker.run).index
 
