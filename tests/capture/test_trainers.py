@@ -134,6 +134,12 @@ def test_lora_weights_train_and_the_rest_are_frozen():
     assert any(node.id.endswith("c_attn.lora_B.default:linear#0") for node in trace.nodes)
 
 
+def as_logged(losses, first=1):
+    """transformers 4 rounds the losses that it logs to four places."""
+    rounded = all(round(loss, 4) == loss for loss in losses)
+    return pytest.approx(dict(enumerate(losses, first)), rel=1e-5, abs=6e-5 if rounded else 0)
+
+
 def test_a_resumed_trainer_gives_the_steps_their_numbers(tmp_path):
     from transformers import Trainer, TrainingArguments
 
@@ -148,12 +154,12 @@ def test_a_resumed_trainer_gives_the_steps_their_numbers(tmp_path):
         with Tracker(model, log_dir=tmp_path / "run"):
             trainer.train(checkpoint)
     logged = [log["loss"] for log in trainer.state.log_history if "loss" in log]
-    assert series(Run.load(tmp_path / "run"), "loss") == close(logged)
+    assert series(Run.load(tmp_path / "run"), "loss") == as_logged(logged)
     with Tracker(model) as tracker:  # one tracker, a trial call, and two resumptions
         model(**{name: ids[None] for name, ids in data[0].items()})
         for _ in range(2):
             Trainer(model, arguments, train_dataset=data).train(checkpoint)
-            assert series(tracker.run, "loss") == close(logged[2:], first=3)
+            assert series(tracker.run, "loss") == as_logged(logged[2:], first=3)
 
 
 def test_lightning_resumes_and_its_model_is_replayed(tmp_path):

@@ -11,7 +11,9 @@ from torch import nn
 
 from scalewidget import Tracker
 
-WAYS = ("tensor", "dtensors", "partial", "sequence", "2-d")
+WAYS = ("tensor", "dtensors", "sequence", "2-d")
+if torch.__version__ >= "2.13":  # in 2.9, this way's gradients are wrong even with no tracker
+    WAYS += ("partial",)
 STEPS = 3
 
 
