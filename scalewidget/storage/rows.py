@@ -100,14 +100,17 @@ class Encoder:
         if layout not in self._layouts:
             if len(self._layouts) >= 1024:
                 self._layouts.clear()
-            detail = {"names": layout.names, "aliases": layout.aliases, "shards": self._shards()}
+            detail = {"names": layout.names, "aliases": layout.aliases, **self._shards()}
             yield Row("layout", layout=self._declared, detail=encode(detail))
             self._layouts[layout] = self._declared
             self._declared += 1
         return self._layouts[layout]
 
-    def _shards(self) -> dict[str, tuple[int, ...]]:
-        return {name: s[: 3 if s.stage else 2] for name, s in self._placement.shards.items()}
+    def _shards(self) -> dict[str, object]:
+        shards = self._placement.shards
+        stages = {name: shard.stage for name, shard in shards.items() if shard.stage}
+        pieces = {name: shard[:2] for name, shard in shards.items()}
+        return {"shards": pieces, "stages": stages} if stages else {"shards": pieces}
 
     def _vector(self, vector: Vector) -> Iterator[Row]:
         number = yield from self._declare(vector.layout)
@@ -123,7 +126,7 @@ class Encoder:
             "origin": trace.origin,
             "keep": trace.keep,
             "notices": trace.notices,
-            "shards": self._shards(),
+            **self._shards(),
         }
         if trace.peers:
             detail["peers"] = trace.peers
@@ -210,13 +213,13 @@ def read_layout(detail: bytes) -> tuple[Columns, int]:
     check_below(len(stored.names), *(at for _, at in stored.aliases))
     cost = cost_of_paths([*stored.names, *(name for name, _ in stored.aliases)])
     key = stored.names, stored.aliases
-    return Columns(_layouts.setdefault(key, Layout(*key)), _shards(stored.shards)), cost
+    return Columns(_layouts.setdefault(key, Layout(*key)), _shards(stored)), cost
 
 
-def _shards(stored: schema.Shards) -> dict[str, Shard]:
-    for piece, pieces, *_ in stored.values():
+def _shards(stored: schema.Layout | schema.Trace) -> dict[str, Shard]:
+    for piece, pieces in stored.shards.values():
         check_below(pieces, piece)
-    return {name: Shard(*shard) for name, shard in stored.items()}
+    return {name: Shard(*at, stored.stages.get(name, 0)) for name, at in stored.shards.items()}
 
 
 def read_blocks(window: Window, layouts: Mapping[int, Columns]) -> Iterator[Block]:
@@ -274,7 +277,7 @@ def read_trace(window: Window, at: int, allowance: Allowance) -> tuple[Trace, di
         extras=traces.unpack_extras(detail.extras),
         peers=detail.peers,
     )
-    return trace, _shards(detail.shards)
+    return trace, _shards(detail)
 
 
 def is_kept(row: Row) -> bool:

@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 RankCount = Annotated[int, Meta(ge=0, le=MAX_RANKS)]
 Shape = Annotated[tuple[Annotated[int, Meta(ge=-1, le=2**63 - 1)], ...], Meta(max_length=1024)]
-Shards = dict[str, Annotated[tuple[RankCount, ...], Meta(min_length=2, max_length=3)]]
+Shards = dict[str, tuple[RankCount, RankCount]]
 
 #: The escape of half a surrogate pair whose other half is missing.
 _LONE = re.compile(rb"\\(ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..\\)ud[c-f]..)")
@@ -82,6 +82,7 @@ class Layout(Struct):
     names: tuple[str, ...]
     aliases: tuple[tuple[str, Count], ...]
     shards: Shards
+    stages: dict[str, RankCount] = {}
 
 
 class Marks(Struct):
@@ -97,6 +98,7 @@ class Trace(Kept):
     origin: Literal["probe", "step", "replay"]
     notices: tuple[str, ...]
     shards: Shards
+    stages: dict[str, RankCount] = {}
     extras: dict[str, dict[str, list[str]]] = {}
     peers: tuple[RankCount, ...] = ()
 

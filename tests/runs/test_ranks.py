@@ -92,3 +92,11 @@ def test_ranks_that_run_different_ops_on_uneven_batches(tmp_path):
     assert series(run, "activation_rms", "m") == {1: pytest.approx(rms)}
     assert series(run, "weight_norm") == {1: 5}
     assert [len(trace.nodes) for trace in run._trace(1).by_rank.values()] == [2, 3]
+
+
+def test_pipeline_stages_that_name_their_parameters_alike_add_up(tmp_path):
+    for rank in range(2):
+        shards = dict.fromkeys(LAYOUT.names, Shard(0, 1, stage=rank))
+        write_steps(tmp_path, [1], Placement(rank, 2, shards))
+    expected = math.sqrt(2) * np.linalg.norm(norms_at(1))
+    assert series(Run.load(tmp_path), "weight_norm") == pytest.approx({1: expected})
