@@ -69,4 +69,4 @@ def history_table(
         frame = frame[(offset >= 0) & (frame["step"] < steps.stop) & (offset % steps.step == 0)]
     elif steps is not None:
         frame = frame[frame["step"].isin(list(steps))]
-    return frame.sort_values("step", kind="stable", ignore_index=True)
+    return frame.sort_values("step", kind="stable").reset_index(drop=True)

@@ -117,16 +117,17 @@ def main(folder):
 
 def let_fsdp_run_on_the_cpu():
     """In torch 2.6 it needs a GPU's streams and NCCL's average, and trips the version check."""
+    if hasattr(torch.cpu.Stream, "record_event"):
+        return
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
-    _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1, dist.get_world_size())
+    _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1, 2)  # always two ranks
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
     torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t).__enter__()
 
 
 if __name__ == "__main__":
-    if not hasattr(torch.cpu.Stream, "record_event"):
-        let_fsdp_run_on_the_cpu()
+    let_fsdp_run_on_the_cpu()
     dist.init_process_group("gloo")
     main(Path(sys.argv[1]))
     dist.destroy_process_group()

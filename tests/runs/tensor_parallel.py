@@ -11,6 +11,8 @@ from torch import nn
 
 from scalewidget import Tracker
 
+from .job import let_fsdp_run_on_the_cpu
+
 WAYS = ("tensor", "dtensors", "sequence", "2-d")
 if torch.__version__ >= "2.13":  # in 2.9, this way's gradients are wrong even with no tracker
     WAYS += ("partial",)
@@ -98,6 +100,7 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    let_fsdp_run_on_the_cpu()
     dist.init_process_group("gloo")
     main(Path(sys.argv[1]))
     dist.barrier()
