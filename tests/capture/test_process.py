@@ -80,7 +80,10 @@ def test_track_scales_leaves_a_compiled_model_compiled():
 
 RELOAD = """
 import gc, importlib
-from IPython.extensions.autoreload import superreload
+try:
+    from IPython.extensions.autoreload import superreload
+except ImportError:  # IPython 7, which Colab has, can't load it on Python 3.12
+    superreload = importlib.reload
 originals = nn.Module._call_impl, torch.autograd.backward
 gc.freeze()  # or IPython searches all of torch for the instances of each class
 for reload in (importlib.reload, superreload):
