@@ -118,16 +118,23 @@ def main(folder):
 def let_fsdp_run_on_the_cpu():
     """In torch 2.6 it needs a GPU's streams and NCCL's average, and trips the version check."""
     if hasattr(torch.cpu.Stream, "record_event"):
-        return
+        return nullcontext()
     from torch.distributed.fsdp._fully_shard import _fsdp_collectives
 
     _fsdp_collectives._get_gradient_divide_factors = lambda *_: (1, 2)  # always two ranks
     torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *_: torch.cpu.Event()
-    torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t).__enter__()
+    return torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t)
+
+
+def run_as_a_rank(work):
+    dist.init_process_group("gloo")
+    with let_fsdp_run_on_the_cpu():
+        work(Path(sys.argv[1]))
+    # Outside the hooks: gloo's thread needs the GIL to drop a collective that was made under them,
+    # and deadlocks with `destroy_process_group`, which holds it.
+    dist.barrier()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    let_fsdp_run_on_the_cpu()
-    dist.init_process_group("gloo")
-    main(Path(sys.argv[1]))
-    dist.destroy_process_group()
+    run_as_a_rank(main)

@@ -1,9 +1,7 @@
 """One of four ranks that train a small net under tensor, sequence and 2-D parallelism."""
 
 import json
-import sys
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -11,7 +9,7 @@ from torch import nn
 
 from scalewidget import Tracker
 
-from .job import let_fsdp_run_on_the_cpu
+from .job import run_as_a_rank
 
 WAYS = ("tensor", "dtensors", "sequence", "2-d")
 if torch.__version__ >= "2.13":  # in 2.9, this way's gradients are wrong even with no tracker
@@ -100,8 +98,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    let_fsdp_run_on_the_cpu()
-    dist.init_process_group("gloo")
-    main(Path(sys.argv[1]))
-    dist.barrier()
-    dist.destroy_process_group()
+    run_as_a_rank(main)
