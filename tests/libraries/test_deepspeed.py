@@ -9,8 +9,8 @@ import torch
 from scalewidget import Run
 
 from ..capture.truth import assert_row, close, rows_of, series
+from ..runs.launch import run_ranks
 from . import deepspeed_job as job
-from .ranks import launch
 
 pytestmark = pytest.mark.heavy
 ON_ONE_RANK = ["1", "2", "3", "2-fp16", "3-init"]
@@ -22,7 +22,7 @@ def folders(tmp_path_factory):
     found = {}
     for ranks, names in {1: ON_ONE_RANK, 2: [*job.SETTINGS, "fault", "trainer"]}.items():
         found[ranks] = tmp_path_factory.mktemp("deepspeed")
-        launch(job.__name__, ranks, found[ranks], *names)
+        run_ranks(job, ranks, found[ranks], *names, timeout=900)
     return found
 
 

@@ -9,15 +9,15 @@ from torch.nn import functional as F
 from scalewidget import Run
 
 from ..capture.truth import assert_row, close, norm, rows_of, series
+from ..runs.launch import run_ranks
 from . import pipeline_job as job
-from .ranks import launch
 
 pytestmark = pytest.mark.heavy
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    launch(job.__name__, 2, path := tmp_path_factory.mktemp("pipeline"), *job.SCHEDULES)
+    path = run_ranks(job, 2, tmp_path_factory.mktemp("pipeline"), *job.SCHEDULES, timeout=900)
     return path
 
 
@@ -81,7 +81,7 @@ def test_micro_batches_share_their_rows(folder, name, step):
 
 
 def test_two_pipelines_that_shard_their_weights(tmp_path):
-    launch(job.__name__, 4, tmp_path, *job.DOUBLED)
+    run_ranks(job, 4, tmp_path, *job.DOUBLED, timeout=900)
     for name in job.DOUBLED:
         for rank in range(4):
             tracked, untracked = _said(tmp_path, name, rank)
